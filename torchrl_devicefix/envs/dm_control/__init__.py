@@ -1,0 +1,5 @@
+"""Fixes for DMControlEnv and DMControlWrapper."""
+
+from torchrl_devicefix.swap import Fix
+
+FIXES: tuple[Fix, ...] = ()

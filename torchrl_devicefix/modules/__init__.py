@@ -1,0 +1,5 @@
+"""Fixes for actors and exploration modules."""
+
+from torchrl_devicefix.swap import Fix
+
+FIXES: tuple[Fix, ...] = ()

@@ -1,0 +1,5 @@
+"""Fixes for RLlib."""
+
+from torchrl_devicefix.swap import Fix
+
+FIXES: tuple[Fix, ...] = ()

@@ -1,0 +1,185 @@
+"""The decorators that declare an override, and how one is put on an upstream class and taken off again."""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, Concatenate, ParamSpec, TypeVar, cast
+
+from torchrl_devicefix.swap.catalogue import PACKAGE
+
+Upstream = Callable[..., Any]
+"""The original method, bound. Every override receives it after ``self``."""
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+_S = TypeVar("_S")
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+ABSENT: Any = object()
+overrides_of: defaultdict[str, list[Override]] = defaultdict(list)
+# Keyed by identity: functools.wraps would copy a marker attribute onto other people's wrappers.
+_mounted: dict[int, Override] = {}
+_on_drop_ins: dict[int, Any] = {}
+
+
+def stock_attribute(target: type | ModuleType, name: str) -> Any:
+    """What ``name`` would resolve to without the plugin, or ``ABSENT``."""
+    for holder in target.__mro__ if isinstance(target, type) else (target,):
+        entry = own_stock_attribute(holder, name)
+        if entry is not ABSENT:
+            return entry
+    return ABSENT
+
+
+def own_stock_attribute(holder: type | ModuleType, name: str) -> Any:
+    """Like ``stock_attribute``, without inheritance."""
+    entry = vars(holder).get(name, ABSENT)
+    while id(entry) in _mounted:
+        entry = _mounted[id(entry)].covered
+    return ABSENT if id(entry) in _on_drop_ins else entry
+
+
+def function_of(entry: Any) -> Any:
+    """The plain function inside a property, classmethod or staticmethod."""
+    return entry.fget if isinstance(entry, property) else getattr(entry, "__func__", entry)
+
+
+class Override:
+    """One of our functions, aimed at one attribute of an upstream class or module."""
+
+    def __init__(self, target: type | ModuleType, name: str, body: Callable[..., Any]) -> None:
+        self.target, self.name, self.body = target, name, body
+        self.live = False  # the swap runs the body
+        self.usable = True  # upstream is what the body was written for
+        self.covered: Any = ABSENT
+        self._entry: Any = None
+        self._below: Callable[..., Any] = body
+
+    def switch(self, live: bool) -> None:
+        """Turn the override on or off on the upstream class."""
+        self.live = live
+        if live and id(self._entry) not in _mounted:
+            self._mount()
+        elif not live:
+            self._peel()
+
+    def drop_in_entry(self, owner: type) -> Any:
+        """The attribute for our subclass. It leaves the work to a live swap, so that a fix runs once."""
+        if stock_attribute(self.target, self.name) is ABSENT:
+            return ABSENT
+        inherited = self._inherited(owner)
+        return self._wrap(owner, lambda: inherited, lambda: self.usable and not self.live)
+
+    def _mount(self) -> None:
+        self.covered = vars(self.target).get(self.name, ABSENT)
+        self._below = self._inherited(self.target) if self.covered is ABSENT else function_of(self.covered)
+        if self._entry is None:  # made once, so that copies which others took of it follow every switch
+            self._entry = self._upstream_entry()
+        _mounted[id(self._entry)] = self
+        setattr(self.target, self.name, self._entry)
+
+    def _peel(self) -> None:
+        """Remove idle overrides from the top. One under another wrapper stays and passes calls on."""
+        while (top := _mounted.get(id(vars(self.target).get(self.name)))) is not None and not top.live:
+            del _mounted[id(top._entry)]
+            if top.covered is ABSENT:
+                delattr(self.target, self.name)
+            else:
+                setattr(self.target, self.name, top.covered)
+
+    def _upstream_entry(self) -> Any:
+        return self._wrap(self.target, lambda: self._below, lambda: self.live)
+
+    def _inherited(self, holder: Any) -> Callable[..., Any]:
+        name, stock = self.name, stock_attribute(self.target, self.name)
+        if isinstance(stock, property):
+            return lambda obj: getattr(super(holder, obj), name)
+        if isinstance(stock, staticmethod):
+            return lambda *args, **kwargs: getattr(super(holder, holder), name)(*args, **kwargs)
+        return lambda obj, /, *args, **kwargs: getattr(super(holder, obj), name)(*args, **kwargs)
+
+    def _wrap(self, holder: Any, below: Callable[[], Callable[..., Any]], runs: Callable[[], bool]) -> Any:
+        body, stock = self.body, stock_attribute(self.target, self.name)
+
+        def method(obj: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if runs():  # partial, because torch.compile cannot trace types.MethodType
+                return body(obj, functools.partial(below(), obj), *args, **kwargs)
+            return below()(obj, *args, **kwargs)
+
+        def function(*args: Any, **kwargs: Any) -> Any:
+            return body(below(), *args, **kwargs) if runs() else below()(*args, **kwargs)
+
+        unbound = isinstance(holder, ModuleType) or isinstance(stock, staticmethod)
+        wrapper: Any = functools.wraps(function_of(stock))(function if unbound else method)
+        vars(wrapper).pop("__isabstractmethod__", None)
+        # Pickle finds a function by these names. A method without __name__ to match cannot be pickled bound.
+        wrapper.__name__ = self.name
+        if isinstance(holder, type):
+            wrapper.__module__, wrapper.__qualname__ = holder.__module__, f"{holder.__qualname__}.{self.name}"
+        else:
+            wrapper.__module__, wrapper.__qualname__ = holder.__name__, self.name
+        if isinstance(stock, property):
+            return stock.getter(wrapper)
+        return type(stock)(wrapper) if isinstance(stock, classmethod | staticmethod) else wrapper
+
+
+class Addition(Override):
+    """An attribute that upstream lacks."""
+
+    def drop_in_entry(self, owner: type) -> Any:
+        return self.body
+
+    def _upstream_entry(self) -> Any:
+        # A second object, so that the mounted attribute can be told from the drop-in's own.
+        body = self.body
+        if isinstance(body, property):
+            return property(body.fget, body.fset, body.fdel)
+        return functools.wraps(body)(lambda *args, **kwargs: body(*args, **kwargs))
+
+
+class _Declaration:
+    """Stands in a class body until the class exists and the upstream class can be read off its bases."""
+
+    def __init__(self, kind: type[Override], fix_name: str, body: Callable[..., Any]) -> None:
+        self.kind, self.fix_name, self.body = kind, fix_name, body
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        target = next(base for base in owner.__mro__[1:] if base.__module__.partition(".")[0] != PACKAGE)
+        override = self.kind(target, name, self.body)
+        overrides_of[self.fix_name].append(override)
+        entry = override.drop_in_entry(owner)
+        if entry is ABSENT:
+            delattr(owner, name)
+        else:
+            _on_drop_ins[id(entry)] = entry
+            setattr(owner, name, entry)
+
+
+def fix(
+    name: str,
+) -> Callable[[Callable[Concatenate[_S, Upstream, _P], _R]], Callable[Concatenate[_S, _P], _R]]:
+    """Make a method of a drop-in subclass part of the fix ``name``.
+
+    The method takes ``upstream`` after ``self``. It also runs on instances of the upstream class, so it can
+    use neither ``super()`` nor other attributes of the subclass. If upstream's attribute is a property (its
+    getter), a classmethod or a staticmethod, the override becomes one without a further decorator.
+    """
+    return lambda body: cast(Any, _Declaration(Override, name, body))
+
+
+def adds(name: str) -> Callable[[_F], _F]:
+    """Make a method or property that upstream lacks part of the fix ``name``. It takes no ``upstream``."""
+    return lambda body: cast(Any, _Declaration(Addition, name, body))
+
+
+def fix_function(name: str, attribute: str, *modules: ModuleType) -> Callable[[_F], _F]:
+    """Wrap the function ``attribute`` in each module that holds it. The override takes ``upstream`` first."""
+
+    def register(body: _F) -> _F:
+        overrides_of[name].extend(Override(module, attribute, body) for module in modules)
+        return body
+
+    return register
