@@ -1,0 +1,52 @@
+"""The ``torchrl-devicefix`` command."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+import torchrl_devicefix
+from torchrl_devicefix.cli.launch import run
+from torchrl_devicefix.cli.report import system_report
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="torchrl-devicefix", description="Run torchrl with its device fixes.")
+    parser.add_argument("--version", action="version", version=torchrl_devicefix.__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("status", help="print versions, devices and the state of each fix")
+    runner = commands.add_parser(
+        "run",
+        help="run an unedited script with the fixes",
+        usage="%(prog)s [--sim] [--transfers] (SCRIPT | -m MODULE) [ARGS ...]",
+        description="Run a script or a module as python would. Everything after its name is passed on to it.",
+        allow_abbrev=False,
+    )
+    runner.add_argument("--sim", action="store_true", help="register the simulated device, sim")
+    runner.add_argument("--transfers", action="store_true", help="end with a table of copies and waits by line")
+
+    own, program = _split(list(sys.argv[1:] if argv is None else argv))
+    options = parser.parse_args(own)
+    if options.command == "status":
+        print(system_report())
+        return 0
+    is_module = program[:1] == ["-m"]
+    if is_module:
+        del program[0]
+    if not program:
+        runner.error("name a script, or a module after -m")
+    return run(program[0], program[1:], is_module=is_module, sim=options.sim, transfers=options.transfers)
+
+
+def _split(argv: list[str]) -> tuple[list[str], list[str]]:
+    """Cut the line where the user's program starts. argparse would swallow some of its arguments, such as ``--``."""
+    if argv[:1] == ["run"]:
+        for index, word in enumerate(argv[1:], start=1):
+            if word == "--":
+                return argv[:index], argv[index + 1 :]
+            if word.startswith("-m"):
+                return argv[:index], ["-m", *filter(None, [word[2:]]), *argv[index + 1 :]]
+            if not word.startswith("-"):
+                return argv[:index], argv[index:]
+    return argv, []

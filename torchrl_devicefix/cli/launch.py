@@ -1,0 +1,82 @@
+"""Runs the user's program in this interpreter, as ``python`` itself would have."""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import io
+import os
+import pkgutil
+import runpy
+import sys
+from importlib.machinery import SourceFileLoader
+from types import ModuleType
+
+
+def run(program: str, arguments: list[str], *, is_module: bool, sim: bool, transfers: bool) -> int:
+    """Run a script or module and return its exit status. A ``SystemExit`` of its own passes through."""
+    if not is_module and not os.path.exists(program):
+        print(f"torchrl-devicefix: can't open file {os.path.abspath(program)!r}: no such file", file=sys.stderr)
+        return 2
+    if sim:
+        from torchrl_devicefix.testing import simulated_device
+
+        simulated_device()
+    with contextlib.ExitStack() as stack:
+        if transfers:
+            from torchrl_devicefix.diagnostics import count_transfers
+
+            stack.callback(lambda: print(report, file=sys.stderr))
+            report = stack.enter_context(count_transfers())
+        try:
+            _execute(program, arguments, is_module)
+        except SystemExit as request:
+            if request.code and request.__context__:  # Hydra prints the error itself and then exits
+                _explain(request.__context__)
+            raise
+        except Exception as error:
+            _print_traceback(error)
+            _explain(error)
+            return 1
+    return 0
+
+
+def _execute(program: str, arguments: list[str], is_module: bool) -> None:
+    # runpy's public functions would take __main__ away again before atexit handlers and threads are done with it.
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    vars(main).update(__builtins__=builtins, __annotations__={})
+    sys.argv = ["-m" if is_module else program, *arguments]
+    run_module_as_main = runpy._run_module_as_main  # type: ignore[attr-defined]
+    safe_path = getattr(sys.flags, "safe_path", sys.flags.isolated)
+    if not safe_path:
+        del sys.path[0]  # the launcher's own folder
+    if is_module:
+        sys.path[:0] = [] if safe_path else [os.getcwd()]
+        run_module_as_main(program)
+        return
+    path = os.path.join(os.getcwd(), program)
+    if pkgutil.get_importer(path) is not None:  # a folder or a zip file with a __main__.py
+        sys.path.insert(0, path)
+        run_module_as_main("__main__", alter_argv=False)
+        return
+    sys.path[:0] = [] if safe_path else [os.path.dirname(os.path.realpath(path))]
+    vars(main).update(__file__=path, __cached__=None, __loader__=SourceFileLoader("__main__", path))
+    with io.open_code(path) as file:
+        code = compile(file.read(), path, "exec", dont_inherit=True)
+    exec(code, vars(main))
+
+
+def _print_traceback(error: Exception) -> None:
+    traceback = error.__traceback__
+    while traceback and traceback.tb_frame.f_globals is globals():
+        traceback = traceback.tb_next
+    sys.excepthook(type(error), error.with_traceback(traceback), traceback)
+
+
+def _explain(error: BaseException) -> None:
+    if "torch" not in sys.modules:
+        return
+    from torchrl_devicefix.diagnostics.mixed_devices import explain_mixed_devices
+
+    if explanation := explain_mixed_devices(error):
+        print(f"\n{explanation}", file=sys.stderr)
