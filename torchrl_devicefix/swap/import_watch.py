@@ -45,6 +45,10 @@ class ImportWatch:
     def execute(self, loader: Any, module: ModuleType) -> None:
         with self._nested(), self._around(module.__name__):
             loader.exec_module(module)
+        # Python binds a module to its package only after this returns, which is too late for the callback.
+        package, _, child = module.__name__.rpartition(".")
+        if package in sys.modules and module.__name__ in sys.modules:
+            setattr(sys.modules[package], child, sys.modules[module.__name__])
         self.report()
 
     def report(self) -> None:
