@@ -1,0 +1,96 @@
+"""Where a Collector's policy, env and batch live, and when it waits for a copy between them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torchrl.collectors
+from tensordict import unravel_key
+from torchrl.envs.common import _do_nothing
+
+from torchrl_devicefix.placement.devices import CPU, is_accelerator
+from torchrl_devicefix.placement.waiting import devices_in, wait_for_copies
+from torchrl_devicefix.swap import Upstream, adds, fix
+
+TRAJ_IDS = ("collector", "traj_ids")
+
+
+def _waiter(name: str, destination: str) -> property:
+    """Replace a waiting function that upstream picks once, before it knows the env's device."""
+
+    def get(collector: Any) -> Callable[[], None]:
+        return functools.partial(_wait_for_carrier, collector, getattr(collector, destination))
+
+    def keep_for_unpatch(collector: Any, function: Callable[[], None]) -> None:
+        vars(collector)[name] = function
+
+    return property(get, keep_for_unpatch)
+
+
+def _wait_for_carrier(collector: Any, destination: torch.device | None) -> None:
+    wait_for_copies(devices_in(collector._carrier), destination)
+
+
+def weights_device(policy: object) -> torch.device | None:
+    """The one device of a policy's parameters. Buffers count only off the CPU, where none lands by default."""
+    if not isinstance(policy, torch.nn.Module):
+        return None
+    devices = {parameter.device for parameter in policy.parameters()}
+    devices = devices or {buffer.device for buffer in policy.buffers()} - {CPU}
+    return devices.pop() if len(devices) == 1 and torch.device("meta") not in devices else None
+
+
+class CollectorDevices(torchrl.collectors.Collector):
+    _sync_policy = adds("collectors.waits")(_waiter("_sync_policy", "policy_device"))  # type: ignore[type-var]
+    _sync_env = adds("collectors.waits")(_waiter("_sync_env", "env_device"))  # type: ignore[type-var]
+    _sync_storage = adds("collectors.waits")(_waiter("_sync_storage", "storing_device"))  # type: ignore[type-var]
+
+    @fix("collectors.waits")
+    def _get_sync_fn(self, upstream: Upstream, device: torch.device | None) -> Callable[[], None]:
+        if device is None or device.type in ("cpu", "cuda", "mps", "npu"):
+            return upstream(device)
+        return torch.get_device_module(device).synchronize if is_accelerator(device) else _do_nothing
+
+    @fix("collectors.placement")
+    def _apply_env_device(self, upstream: Upstream) -> None:
+        # This runs after the policy is set up, so an inferred device never makes the collector copy the policy.
+        upstream()
+        if self.policy_device is None:
+            device = weights_device(self.policy)
+            if device is not None and (is_accelerator(device) or is_accelerator(self.env_device)):
+                self.policy_device = device
+                self._cast_to_policy_device = device != self.env_device
+                self._cast_to_env_device |= self._cast_to_policy_device
+        if self.env_device is None and _has_host_specs(self.env) and is_accelerator(self.policy_device):
+            self.env_device = CPU
+        if self.policy_device is not None and self.policy_device != self.env_device:
+            self._cast_to_policy_device = self._cast_to_env_device = True
+
+    @fix("collectors.placement")
+    def _maybe_make_final_rollout(self, upstream: Upstream, make_rollout: bool) -> None:
+        upstream(make_rollout)
+        declared = [unravel_key(key) for key in getattr(self._wrapped_policy_uncompiled, "out_keys", None) or ()]
+        self._policy_output_keys = list(dict.fromkeys([*self._policy_output_keys, *declared]))
+        if make_rollout and self.storing_device is None:
+            _place_buffer_entries(self)
+
+
+def _has_host_specs(env: Any) -> bool:
+    return not any(is_accelerator(spec.device) for spec in env.specs.values(True, True))
+
+
+def _place_buffer_entries(collector: Any) -> None:
+    """With no storing device each entry stays where it is made, so its buffer has to be there too."""
+    buffer = collector._final_rollout
+    homes = {}
+    if collector.policy_device is not None:
+        homes = dict.fromkeys(collector._policy_output_keys, collector.policy_device)
+    if collector.track_traj_ids:
+        homes[TRAJ_IDS] = collector._carrier.get(TRAJ_IDS).device
+    entries = set(buffer.keys(True, True))
+    for key, device in homes.items():
+        if key in entries and buffer.get(key).device != device:
+            buffer.set(key, buffer.get(key).to(device))

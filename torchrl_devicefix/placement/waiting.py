@@ -1,0 +1,32 @@
+"""Waiting for the non-blocking copies that upstream starts, on any accelerator."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import torch
+from tensordict import TensorDictBase
+from tensordict.base import _NESTED_TENSORS_AS_LISTS
+
+from torchrl_devicefix.placement.devices import is_accelerator, wait_for
+
+
+def devices_in(data: TensorDictBase) -> set[torch.device]:
+    """The devices that hold the tensors of ``data``."""
+    if data.device is not None:
+        return {data.device}
+    leaves = data.values(True, True, is_leaf=_NESTED_TENSORS_AS_LISTS)
+    return {leaf.device for leaf in leaves if isinstance(leaf, torch.Tensor)}
+
+
+def wait_for_copies(sources: Iterable[torch.device | None], destination: torch.device | None) -> None:
+    """Block until non-blocking copies from ``sources`` can be read at ``destination``, and their sources reused."""
+    if destination is None:
+        return
+    others = {source for source in sources if source is not None and source != destination}
+    if destination.type == "cuda":  # it stages host memory at once and orders the rest on its streams
+        others = {source for source in others if source.type != "cuda"}
+    elif others:
+        others.add(destination)
+    for device in filter(is_accelerator, others):
+        wait_for(device)
