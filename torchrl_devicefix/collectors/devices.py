@@ -7,12 +7,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torchrl.collectors
 from tensordict import unravel_key
+from torchrl.collectors import Collector
 from torchrl.envs.common import _do_nothing
+from torchrl.modules import RandomPolicy
 
 from torchrl_devicefix.placement.devices import CPU, is_accelerator
-from torchrl_devicefix.placement.waiting import devices_in, wait_for_copies
+from torchrl_devicefix.placement.waiting import devices_in, spec_devices, wait_for_copies
 from torchrl_devicefix.swap import Upstream, adds, fix
 
 TRAJ_IDS = ("collector", "traj_ids")
@@ -43,7 +44,7 @@ def weights_device(policy: object) -> torch.device | None:
     return devices.pop() if len(devices) == 1 and torch.device("meta") not in devices else None
 
 
-class CollectorDevices(torchrl.collectors.Collector):
+class CollectorDevices(Collector):
     _sync_policy = adds("collectors.waits")(_waiter("_sync_policy", "policy_device"))  # type: ignore[type-var]
     _sync_env = adds("collectors.waits")(_waiter("_sync_env", "env_device"))  # type: ignore[type-var]
     _sync_storage = adds("collectors.waits")(_waiter("_sync_storage", "storing_device"))  # type: ignore[type-var]
@@ -60,11 +61,13 @@ class CollectorDevices(torchrl.collectors.Collector):
         upstream()
         if self.policy_device is None:
             device = weights_device(self.policy)
+            if isinstance(self.policy, RandomPolicy) and self.storing_device is None:
+                device = self.policy.action_spec.device or CPU  # it was built before the env moved
             if device is not None and (is_accelerator(device) or is_accelerator(self.env_device)):
                 self.policy_device = device
                 self._cast_to_policy_device = device != self.env_device
                 self._cast_to_env_device |= self._cast_to_policy_device
-        if self.env_device is None and _has_host_specs(self.env) and is_accelerator(self.policy_device):
+        if self.env_device is None and is_accelerator(self.policy_device) and spec_devices(self.env) == {CPU}:
             self.env_device = CPU
         if self.policy_device is not None and self.policy_device != self.env_device:
             self._cast_to_policy_device = self._cast_to_env_device = True
@@ -76,10 +79,6 @@ class CollectorDevices(torchrl.collectors.Collector):
         self._policy_output_keys = list(dict.fromkeys([*self._policy_output_keys, *declared]))
         if make_rollout and self.storing_device is None:
             _place_buffer_entries(self)
-
-
-def _has_host_specs(env: Any) -> bool:
-    return not any(is_accelerator(spec.device) for spec in env.specs.values(True, True))
 
 
 def _place_buffer_entries(collector: Any) -> None:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from tensordict import TensorDictBase
 from tensordict.base import _NESTED_TENSORS_AS_LISTS
 
-from torchrl_devicefix.placement.devices import is_accelerator, wait_for
+from torchrl_devicefix.placement.devices import CPU, is_accelerator, wait_for
 
 
 def devices_in(data: TensorDictBase) -> set[torch.device]:
@@ -30,3 +31,9 @@ def wait_for_copies(sources: Iterable[torch.device | None], destination: torch.d
         others.add(destination)
     for device in filter(is_accelerator, others):
         wait_for(device)
+
+
+def spec_devices(env: Any) -> set[torch.device]:
+    """Where an env keeps its data, which one without a ``device`` tells only through its specs."""
+    specs = (*env.input_spec.values(True, True), *env.output_spec.values(True, True))
+    return {spec.device or CPU for spec in specs if spec is not None}
