@@ -1,0 +1,103 @@
+"""The specs of actors and exploration modules follow their module."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tensordict.nn
+import torch
+import torchrl.modules as stock
+from torch import nn
+
+from torchrl_devicefix.modules.moves import Move, assigned_move, move_attributes, weightless_parts
+from torchrl_devicefix.placement.devices import CPU
+from torchrl_devicefix.swap import Upstream, fix
+
+FIX = "modules.specs"
+_HOLDERS = (
+    stock.SafeModule,
+    stock.SafeProbabilisticModule,
+    stock.QValueModule,
+    stock.TanhModule,
+    stock.DecisionTransformerInferenceWrapper,
+    stock.EGreedyModule,
+    stock.AdditiveGaussianModule,
+    stock.OrnsteinUhlenbeckProcessModule,
+)
+
+
+def move_spec(module: nn.Module, fn: Move) -> None:
+    if isinstance(module, stock.TanhModule):
+        move_attributes(module, fn, "spec", "non_trivial")
+    elif isinstance(module, _HOLDERS):
+        move_attributes(module, fn, "_spec")
+
+
+def _apply(self: Any, upstream: Upstream, fn: Move, *args: Any, **kwargs: Any) -> Any:
+    result = upstream(fn, *args, **kwargs)
+    move_spec(self, fn)
+    return result
+
+
+def _load(self: Any, upstream: Upstream, state: Any, prefix: str, metadata: Any, *args: Any, **kwargs: Any) -> None:
+    move = assigned_move(self, state, prefix, metadata)
+    upstream(state, prefix, metadata, *args, **kwargs)
+    if move is not None:
+        for module in (self, *weightless_parts(self)):
+            move_spec(module, move)
+
+
+class SafeModuleSpecs(stock.SafeModule):
+    _apply = fix(FIX)(_apply)
+    _load_from_state_dict = fix(FIX)(_load)
+
+    @fix(FIX)
+    def to(self, upstream: Upstream, *args: Any, **kwargs: Any) -> Any:
+        # Upstream takes one argument, casts integer specs, and sends bounds to the meta device for good.
+        if "dest" in kwargs:
+            args = (kwargs.pop("dest"), *args)
+        result = super(stock.SafeModule, self).to(*args, **kwargs)
+        spec = vars(self).get("_spec")
+        if spec is not None and spec.device is None and torch._C._nn._parse_to(*args, **kwargs)[0] == CPU:
+            self._spec = spec.to(CPU)  # as upstream does; `_apply` cannot tell this move from a cast
+        return result
+
+
+class SequenceSpecs(tensordict.nn.TensorDictSequential):
+    """A head such as QValueModule has no tensors, so only its sequence sees where a load puts the weights."""
+
+    _load_from_state_dict = fix(FIX)(_load)
+
+
+class ProbabilisticSpecs(stock.SafeProbabilisticModule):
+    _apply = fix(FIX)(_apply)
+
+
+class QValueSpecs(stock.QValueModule):
+    _apply = fix(FIX)(_apply)
+    _load_from_state_dict = fix(FIX)(_load)
+
+
+class TanhSpecs(stock.TanhModule):
+    _apply = fix(FIX)(_apply)
+    _load_from_state_dict = fix(FIX)(_load)
+
+
+class DecisionTransformerSpecs(stock.DecisionTransformerInferenceWrapper):
+    _apply = fix(FIX)(_apply)
+    _load_from_state_dict = fix(FIX)(_load)
+
+
+class EGreedySpecs(stock.EGreedyModule):
+    _apply = fix(FIX)(_apply)
+    _load_from_state_dict = fix(FIX)(_load)
+
+
+class GaussianSpecs(stock.AdditiveGaussianModule):
+    _apply = fix(FIX)(_apply)
+    _load_from_state_dict = fix(FIX)(_load)
+
+
+class OrnsteinUhlenbeckSpecs(stock.OrnsteinUhlenbeckProcessModule):
+    _apply = fix(FIX)(_apply)
+    _load_from_state_dict = fix(FIX)(_load)
