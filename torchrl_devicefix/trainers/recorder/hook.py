@@ -1,0 +1,156 @@
+"""The drop-in recorder."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torchrl.trainers
+from tensordict import TensorDictBase
+from torchrl.envs import EnvBase, ExplorationType
+from torchrl.trainers import LogValidationReward as _Stock
+
+from torchrl_devicefix.placement.devices import device_of
+from torchrl_devicefix.swap import Upstream, fix
+from torchrl_devicefix.trainers.recorder.environment import (
+    check_environment,
+    close_environment,
+    is_closed,
+    open_environment,
+)
+from torchrl_devicefix.trainers.recorder.hydra_policy import hydra_is_building_a_copy, trained_policy
+from torchrl_devicefix.trainers.recorder.isolation import evaluating, process_state_kept
+from torchrl_devicefix.trainers.recorder.rollouts import env_stand_in
+
+
+class _Evaluation(_Stock):
+    @fix("recorder.evaluation")
+    def __call__(self, upstream: Upstream, batch: TensorDictBase | None) -> dict[str, Any] | None:
+        if self._count % self.record_interval:
+            with _shown(self, env_stand_in(self.environment)):
+                return upstream(batch)
+        with torch.inference_mode(False):
+            env, policy = open_environment(self), self.policy_exploration
+            with (
+                process_state_kept(env.device, device_of(policy)),
+                evaluating(policy),
+                evaluating(env),
+                _shown(self, env_stand_in(env)),
+            ):
+                return upstream(batch)
+
+    @fix("recorder.evaluation")
+    def state_dict(self, upstream: Upstream) -> dict[str, Any]:
+        with _opened(self):
+            return upstream()
+
+    @fix("recorder.evaluation")
+    def load_state_dict(self, upstream: Upstream, state_dict: dict[str, Any]) -> None:
+        if missing := [key for key in ("_count", "recorder_state_dict") if key not in state_dict]:
+            raise KeyError(f"This is not the state of a recorder: it lacks {' and '.join(missing)}.")
+        with _opened(self) as env:
+            count, env_state = self._count, copy.deepcopy(env.state_dict())
+            try:
+                upstream(state_dict)
+            except Exception:
+                self._count = count
+                env.load_state_dict(env_state)
+                raise
+
+    @fix("recorder.evaluation")
+    def register(self, upstream: Upstream, trainer: torchrl.trainers.Trainer, name: str = "recorder") -> None:
+        check_environment(self.environment)
+        upstream(trainer, name)
+        _close_after_training(self, trainer)
+
+
+class _Deterministic(_Stock):
+    @fix("recorder.deterministic")
+    def __init__(self, upstream: Upstream, **kwargs: Any) -> None:
+        kwargs.setdefault("exploration_type", ExplorationType.DETERMINISTIC)
+        upstream(**kwargs)
+
+
+class _HydraPolicy(_Stock):
+    @fix("recorder.hydra_policy")
+    def __init__(self, upstream: Upstream, **kwargs: Any) -> None:
+        upstream(**kwargs)
+        if hydra_is_building_a_copy():
+            self._policy_is_copy = True
+
+    @fix("recorder.hydra_policy")
+    def register(self, upstream: Upstream, trainer: torchrl.trainers.Trainer, name: str = "recorder") -> None:
+        upstream(trainer, name)
+        _take_trained_policy(self, trainer)
+
+
+class LogValidationReward(_Evaluation, _Deterministic, _HydraPolicy):
+    """A trainer hook that evaluates the policy, and leaves training as it found it.
+
+    It takes the arguments of :class:`torchrl.trainers.LogValidationReward`, with these differences.
+
+    Args:
+        environment: Any env, or an ``EnvCreator``, on any device. It stays open until training ends.
+        exploration_type: Defaults to ``ExplorationType.DETERMINISTIC``.
+    """
+
+
+Recorder = LogValidationReward
+
+
+class _Trainer(torchrl.trainers.Trainer):
+    """Scripts and torchrl's ``make_trainer`` also add the recorder with ``register_op``, past its ``register``."""
+
+    @fix("recorder.evaluation")
+    def register_op(self, upstream: Upstream, dest: str, op: Any, **kwargs: Any) -> None:
+        upstream(dest, op, **kwargs)
+        if isinstance(op, _Stock):
+            _close_after_training(op, self)
+
+
+class _HydraTrainer(torchrl.trainers.Trainer):
+    @fix("recorder.hydra_policy")
+    def register_op(self, upstream: Upstream, dest: str, op: Any, **kwargs: Any) -> None:
+        upstream(dest, op, **kwargs)
+        if isinstance(op, _Stock):
+            _take_trained_policy(op, self)
+
+
+@contextmanager
+def _shown(recorder: _Stock, stand_in: object) -> Iterator[None]:
+    env, recorder.environment = recorder.environment, stand_in
+    try:
+        yield
+    finally:
+        recorder.environment = env
+
+
+@contextmanager
+def _opened(recorder: _Stock) -> Iterator[EnvBase]:
+    """Saving or loading after training must leave no workers running."""
+    was_closed = is_closed(recorder)
+    try:
+        yield open_environment(recorder)
+    finally:
+        if was_closed:
+            close_environment(recorder)
+
+
+def _close_after_training(recorder: _Stock, trainer: torchrl.trainers.Trainer) -> None:
+    # Queued when training starts, so that the user's own shutdown hooks come first and can still evaluate.
+    trainer.register_op("setup", lambda: trainer.register_op("shutdown", lambda: close_environment(recorder)))
+
+
+def _take_trained_policy(recorder: _Stock, trainer: torchrl.trainers.Trainer) -> None:
+    if not vars(recorder).pop("_policy_is_copy", False):
+        return
+    policy = recorder.policy_exploration
+    if isinstance(policy, functools.partial):  # the trainers accept an actor with `_partial_: true`
+        with process_state_kept():
+            policy = policy()
+    if isinstance(policy, torch.nn.Module):
+        recorder.policy_exploration = trained_policy(policy, trainer)
