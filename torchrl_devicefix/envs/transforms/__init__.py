@@ -2,4 +2,24 @@
 
 from torchrl_devicefix.swap import Fix
 
-FIXES: tuple[Fix, ...] = ()
+
+def _fix(name: str, module: str, reason: str) -> Fix:
+    return Fix(name, reason, source=f"envs.transforms.{module}", after="torchrl.envs")
+
+
+FIXES = (
+    _fix(
+        "catframes.state",
+        "cat_frames",
+        "CatFrames cannot be saved, loaded or deep-copied before its first reset, and its clones share its frames.",
+    ),
+    _fix("catframes.partial_reset", "cat_frames", "A partial reset fails with more than one batch dimension."),
+    _fix("catframes.offline", "cat_frames", "Offline stacks of a nested ('next', ...) key differ from the env's."),
+    _fix("catframes.fast", "cat_frames", "Every step copies the whole stack three times."),
+    _fix(
+        "transforms.time_max_pool",
+        "time_max_pool",
+        "TimeMaxPool cannot be saved, loaded or deep-copied before its first reset, and its clones share its frames.",
+    ),
+    _fix("transforms.failed_load", "rollback", "A load that fails leaves some transforms loaded and others not."),
+)

@@ -1,0 +1,22 @@
+"""Finding out which of torchrl's own methods is calling.
+
+torchrl uses ``clone`` and ``load_state_dict`` both to copy state and to share it, and only the caller tells the two
+apart. A flag set by an override of that caller would be missing where a drop-in class runs with the swap off.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterator
+from typing import TypeVar
+
+_T = TypeVar("_T")
+
+
+def calling_instances(cls: type[_T], method: str) -> Iterator[_T]:
+    """The instances of ``cls`` that are running ``method`` further up this thread's stack."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_name == method and isinstance(instance := frame.f_locals.get("self"), cls):
+            yield instance
+        frame = frame.f_back

@@ -1,0 +1,124 @@
+"""The fast path of CatFrames: the buffer slides along a longer tensor instead of being rolled.
+
+The buffer stays the same tensor object and always holds what stock's would, so everything that reads or writes it
+works as before, with the swap on or off. A step copies one frame in and the stack out.
+"""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+import torch
+import torchrl.envs
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from torchrl_devicefix.swap import StandIn, Upstream, fix
+
+_STACKS_PER_TAPE = 2
+# Only for the check of upstream's source: a subclass or patch that replaces `_call` is reached before this path.
+StandIn("catframes.fast", torchrl.envs.CatFrames, "_call")
+
+
+class _Tape:
+    """The memory behind one buffer, with a view for each place that the stack can take."""
+
+    def __init__(self, buffer: Tensor, length: int, dim: int) -> None:
+        self.layout = (length, dim)
+        width = buffer.shape[dim] // length
+        shape = list(buffer.shape)
+        shape[dim] *= _STACKS_PER_TAPE
+        places = range((_STACKS_PER_TAPE - 1) * length + 1)
+        with torch.inference_mode(buffer.is_inference()):
+            memory = buffer.new_empty(shape)
+            self.stacks = [memory.narrow(dim, place * width, length * width) for place in places]
+            self.newest = [stack.narrow(dim, (length - 1) * width, width) for stack in self.stacks]
+            self.older_at_start = self.stacks[0].narrow(dim, 0, (length - 1) * width)
+            self.newer_at_end = self.stacks[-1].narrow(dim, width, (length - 1) * width)
+            self.stacks[0].copy_(buffer)
+        self.addresses = [stack.data_ptr() for stack in self.stacks]
+        self.frame_shape = self.newest[0].shape
+        self.place = 0
+        buffer.data = self.stacks[0]
+
+    def push(self, buffer: Tensor, frame: Tensor) -> Tensor:
+        """Append a frame to the buffer and return a copy of the stack."""
+        place = self.place + 1
+        if place == len(self.stacks):
+            self.older_at_start.copy_(self.newer_at_end)
+            place = 0
+        self.newest[place].copy_(frame)
+        self.place = place
+        buffer.data = stack = self.stacks[place]
+        return stack.clone(memory_format=torch.contiguous_format)
+
+
+# By the id of the buffer. Nothing of ours is kept on the transform, whose pickles must load without the plugin.
+_tapes: dict[int, _Tape] = {}
+_watched: dict[int, weakref.ref[Tensor]] = {}
+
+
+def _tape_for(buffer: Any, frame: Any, length: int, dim: int) -> _Tape | None:
+    """The tape that takes this frame, or ``None`` if the step is upstream's to do."""
+    if type(buffer) is not Tensor or type(frame) is not Tensor or frame.requires_grad or buffer.requires_grad:
+        return None
+    if frame.is_cuda and torch.cuda.is_current_stream_capturing():  # a replay would not move the window
+        return None
+    key = id(buffer)
+    tape = _tapes.get(key)
+    if tape is None or tape.addresses[tape.place] != buffer.data_ptr() or tape.layout != (length, dim):
+        if buffer.is_meta or buffer.ndim < -dim or buffer.shape[dim] % length:
+            return None
+        tape = _tapes[key] = _Tape(buffer, length, dim)
+        _watched[key] = weakref.ref(buffer, lambda _: _forget(key))
+    return tape if frame.shape == tape.frame_shape else None
+
+
+def _forget(key: int) -> None:
+    _tapes.pop(key, None)
+    _watched.pop(key, None)
+
+
+def _take_off_tapes(transform: Any) -> None:
+    """Give each buffer memory of its own size again."""
+    for buffer in transform._buffers.values():
+        if id(buffer) in _tapes:
+            _forget(id(buffer))
+            with torch.inference_mode(buffer.is_inference()):
+                buffer.data = buffer.detach().clone(memory_format=torch.contiguous_format)
+
+
+class SlidingCatFrames(torchrl.envs.CatFrames):
+    @fix("catframes.fast")
+    def _call(self, upstream: Upstream, next_tensordict: TensorDictBase, _reset: Tensor | None = None) -> Any:
+        if _reset is not None or self.future or self.mask_key is not None or torch.compiler.is_compiling():
+            return upstream(next_tensordict, _reset)
+        in_keys, out_keys = self.in_keys, self.out_keys
+        # A later key may read what an earlier one wrote.
+        if len(in_keys) != len(out_keys) or (len(in_keys) > 1 and _chained(in_keys, out_keys)):
+            return upstream(next_tensordict)
+        pushes = []
+        for key in in_keys:
+            buffer, frame = self._buffers.get(f"_cat_buffers_{key}"), next_tensordict.get(key)
+            if (tape := _tape_for(buffer, frame, self.N, self.dim)) is None:
+                _take_off_tapes(self)
+                return upstream(next_tensordict)
+            pushes.append((tape, buffer, frame))
+        for key, (tape, buffer, frame) in zip(out_keys, pushes, strict=True):
+            next_tensordict.set(key, tape.push(buffer, frame))
+        return next_tensordict
+
+    @fix("catframes.fast")
+    def _save_to_state_dict(self, upstream: Upstream, *args: Any, **kwargs: Any) -> None:
+        _take_off_tapes(self)
+        upstream(*args, **kwargs)
+
+    @fix("catframes.fast")
+    def __getstate__(self, upstream: Upstream) -> dict[str, Any]:
+        _take_off_tapes(self)
+        return upstream()
+
+
+def _chained(in_keys: list[Any], out_keys: list[Any]) -> bool:
+    return any(key in out_keys[:position] for position, key in enumerate(in_keys))

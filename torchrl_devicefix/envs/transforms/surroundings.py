@@ -1,0 +1,54 @@
+"""What a transform can learn from the env that holds it, and what it has to tell that env."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from tensordict.utils import NestedKey
+from torchrl.data import TensorSpec
+from torchrl.envs import Compose, EnvBase
+
+
+def env_of(transform: Any) -> Any:
+    """The env that holds the transform, or ``None``. Upstream's ``container`` raises inside a loose Compose."""
+    holder = transform
+    while holder is not None and not isinstance(holder, EnvBase):
+        reference = vars(holder).get("_container")
+        holder = reference and reference()
+    return holder
+
+
+def input_spec(transform: Any, key: NestedKey) -> TensorSpec | None:
+    """The spec of an observation as it reaches the transform, if that can be known."""
+    if env_of(transform) is None:
+        return None
+    try:
+        return transform.parent.full_observation_spec.get(key, None)
+    except RuntimeError:  # an earlier ObservationNorm has no statistics yet
+        return None
+
+
+def input_device(transform: Any) -> torch.device | None:
+    """The device of the data that reaches the transform, if its env has one."""
+    if (env := env_of(transform)) is None:
+        return None
+    device = env.base_env.device
+    for other in flatten(env.transform):
+        if other is transform:
+            break
+        device = other.transform_env_device(device)
+    return device
+
+
+def flatten(transform: Any) -> list[Any]:
+    """The transforms that run, in order, without the Compose around them."""
+    if isinstance(transform, Compose):
+        return [leaf for child in transform.transforms for leaf in flatten(child)]
+    return [transform]
+
+
+def forget_derived(transform: Any) -> None:
+    """Drop the env's cached specs and parents, which were computed from the transform's former state."""
+    if (env := env_of(transform)) is not None:
+        env.empty_cache()
