@@ -24,6 +24,13 @@ class Traffic(NamedTuple):
 
 NOTHING = Traffic()
 WAIT = Traffic(waits=1)
+_NUMBER_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
+
+
+def as_tensor(argument: Any) -> torch.Tensor:
+    """The dispatcher hands a kernel written in Python the number itself where ATen had wrapped it in a tensor."""
+    dtype = _NUMBER_DTYPES.get(type(argument))
+    return argument if dtype is None else torch.scalar_tensor(argument, dtype=dtype, device=CPU)
 
 
 def _transfer(source: torch.Tensor, target: torch.device, non_blocking: bool = False) -> Traffic:
@@ -80,6 +87,8 @@ RULES: dict[str, Callable[..., Traffic]] = {
     "_to_copy": _to_copy,
     "index.Tensor": _index,
     "_index_put_impl_": _index_put,
+    "normal.Tensor_Tensor": lambda mean, std, **_: _reads_back(std),  # it checks the sign of std
+    "normal.float_Tensor": lambda mean, std, **_: _reads_back(std),
     "repeat_interleave.Tensor": _repeat_interleave,
     **dict.fromkeys(
         (

@@ -15,14 +15,13 @@ from typing import Any
 
 import torch
 
-from torchrl_devicefix.diagnostics.traffic import NOTHING, RULES, WAIT, Traffic
+from torchrl_devicefix.diagnostics.traffic import NOTHING, RULES, WAIT, Traffic, as_tensor
 
 Listener = Callable[[Traffic], None]
 
 _KEY_NAME = "TESTING_ONLY_GenericMode"
 _KEY = torch._C._dispatch_key_parse(_KEY_NAME)  # type: ignore[arg-type]
 _BELOW_KEY = torch._C._dispatch_keyset_full_after(_KEY)
-_NUMBER_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 
 _listeners: list[Listener] = []
 _lock = threading.Lock()
@@ -69,9 +68,8 @@ def _kernel(name: str) -> Callable[..., Any]:
     source = {"_to_copy": 0, "_local_scalar_dense": 0, "copy_": 1}.get(name)
 
     def kernel(keys: torch.DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
-        if source is not None and type(number := args[source]) in _NUMBER_DTYPES:  # the dispatcher has unwrapped it
-            wrapped = torch.scalar_tensor(number, dtype=_NUMBER_DTYPES[type(number)], device="cpu")
-            args = (*args[:source], wrapped, *args[source + 1 :])
+        if source is not None:
+            args = (*args[:source], as_tensor(args[source]), *args[source + 1 :])
         traffic = NOTHING if torch.compiler.is_compiling() else rule(*args, **kwargs)
         return _observed(traffic, lambda: op.redispatch(keys & _BELOW_KEY, *args, **kwargs))
 

@@ -1,0 +1,1 @@
+"""The simulated accelerator: PyTorch's PrivateUse1 backend, computing on the host under CUDA's rules."""

@@ -1,0 +1,47 @@
+"""The two ways to make the device stricter. They hold for every thread, and for workers started meanwhile."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+
+from torchrl_devicefix.testing.simulator import in_flight
+
+#: One entry for each block that is open.
+active: list[str] = []
+
+
+@contextlib.contextmanager
+def late_copies() -> Iterator[None]:
+    """Make a non-blocking download arrive only when something waits for the device.
+
+    Until then the result holds NaN, or for integers and booleans the right value with every bit flipped.
+    """
+    active.append("late_copies")
+    try:
+        yield
+    finally:
+        active.remove("late_copies")
+        if "late_copies" not in active:
+            in_flight.land()
+
+
+@contextlib.contextmanager
+def no_float64() -> Iterator[None]:
+    """Make the creation of a float64 or complex128 tensor on the device raise ``TypeError``, as on MPS."""
+    active.append("no_float64")
+    try:
+        yield
+    finally:
+        active.remove("no_float64")
+
+
+def check_dtype(dtype: torch.dtype) -> None:
+    if "no_float64" in active and dtype in (torch.float64, torch.complex128):
+        name = str(dtype).removeprefix("torch.")
+        raise TypeError(
+            f"Cannot convert a sim Tensor to {name} dtype: inside no_float64() the simulated device, like MPS, "
+            "doesn't support float64. Please use float32 instead."
+        )

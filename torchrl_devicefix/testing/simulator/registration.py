@@ -1,0 +1,127 @@
+"""Puts the simulated device into PyTorch's one slot for an outside backend. It cannot be taken out again."""
+
+from __future__ import annotations
+
+import functools
+import threading
+import warnings
+from typing import Any
+
+import torch
+from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
+
+from torchrl_devicefix.swap.workers import repeat_in_workers
+from torchrl_devicefix.testing.simulator import device_module, in_flight, kernels, memory, options, storages
+from torchrl_devicefix.testing.simulator.generator import Generator
+from torchrl_devicefix.testing.simulator.memory import DEVICE, NAME
+
+_FREE_SLOT = "privateuseone"
+
+_lock = threading.RLock()
+_libraries: tuple[torch.library.Library, ...] = ()
+_too_late = False
+
+
+def simulated_device() -> torch.device:
+    """Register the simulated device, in this process and in the workers that it spawns, and return it.
+
+    Call it before the process's first backward pass. Further calls only return the device.
+
+    Raises:
+        RuntimeError: A backward pass has already run, or another backend holds PyTorch's PrivateUse1 slot.
+    """
+    global _too_late
+    with _lock:
+        if not _libraries:
+            _register()
+            _too_late = not _autograd_serves_device()
+    if _too_late:
+        raise RuntimeError(
+            "The simulated device is registered too late: autograd counts its devices at the first backward pass, "
+            "and this process has already run one. Call simulated_device() at the top of the script or of "
+            "conftest.py, or use `torchrl-devicefix run --sim` or `pytest -p torchrl_devicefix.testing`."
+        )
+    return DEVICE
+
+
+def real_accelerator() -> torch.device | None:
+    """The machine's own accelerator, if it has one that works."""
+    return torch.accelerator.current_accelerator(check_available=True)
+
+
+def _register() -> None:
+    global _libraries
+    holder = torch._C._get_privateuse1_backend_name()
+    if holder != _FREE_SLOT or hasattr(torch, _FREE_SLOT):
+        raise RuntimeError(
+            f"The simulated device needs PyTorch's PrivateUse1 slot, and the backend {holder!r} already holds it. "
+            f"Use the device {holder!r} instead, or a process that does not load that backend "
+            "(TORCH_DEVICE_BACKEND_AUTOLOAD=0 keeps an installed one from loading)."
+        )
+    if real := real_accelerator():
+        warnings.warn(
+            f"PyTorch serves one accelerator in a process: with the simulated device registered, "
+            f"backward passes on {real.type} may fail.",
+            stacklevel=3,
+        )
+    built_for = torch.accelerator.current_accelerator()
+    _setup_privateuseone_for_python_backend(rename=NAME, backend_module=device_module)
+    _libraries = kernels.register()
+    storages.register()
+    torch.Generator = Generator  # type: ignore[misc]
+    _keep_out_of_torch_accelerator(built_for)
+    if torch.backends.mps.is_available():  # tensordict then waits for MPS, whichever device it copied from
+        torch.mps.synchronize = _also_waits_for_device(torch.mps.synchronize)
+    repeat_in_workers(_set_up_worker, lambda: (list(options.active),))
+
+
+def _set_up_worker(active_options: list[str]) -> None:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the parent has said it
+        simulated_device()
+    options.active[:] = active_options
+
+
+def _autograd_serves_device() -> bool:
+    """Try a backward pass, since nothing else tells whether the engine has a queue for the device."""
+    try:
+        with torch.inference_mode(False), torch.enable_grad(), torch.autograd.set_multithreading_enabled(True):
+            torch.ones((), dtype=torch.float32, device=DEVICE, requires_grad=True).backward()
+    except RuntimeError as error:
+        if "ready_queues" not in str(error):
+            raise
+        return False
+    finally:
+        memory.release_claim()  # a fork stays possible until the user's own first use
+    # The engine's thread aborts the process if it is still dropping Python objects when the interpreter exits.
+    torch.autograd.set_multithreading_enabled(False)
+    return True
+
+
+def _keep_out_of_torch_accelerator(built_for: torch.device | None) -> None:
+    """Code that did not ask for the device by name goes on as before."""
+    stock_synchronize = torch.accelerator.synchronize
+
+    @functools.wraps(torch.accelerator.current_accelerator)
+    def current_accelerator(check_available: bool = False) -> torch.device | None:
+        if built_for is None or (check_available and not torch.get_device_module(built_for).is_available()):
+            return None
+        return built_for
+
+    @functools.wraps(stock_synchronize)
+    def synchronize(device: Any = None, /) -> None:
+        in_flight.land()
+        if not memory.is_simulated(device) and (real := real_accelerator()):
+            torch.get_device_module(real).synchronize(*(() if device is None or real.type == "mps" else (device,)))
+
+    torch.accelerator.current_accelerator = current_accelerator
+    torch.accelerator.synchronize = synchronize
+
+
+def _also_waits_for_device(synchronize: Any) -> Any:
+    @functools.wraps(synchronize)
+    def wait() -> None:
+        in_flight.land()
+        synchronize()
+
+    return wait
