@@ -15,4 +15,22 @@ FIXES: tuple[Fix, ...] = (
         source="modules.distribution_bounds",
         after="torchrl.modules",
     ),
+    Fix(
+        "modules.given_spec",
+        "Exploration modules and TanhModule write masks, keys and loaded bounds into the spec that they were given.",
+        source="modules.given_spec",
+        after="torchrl.modules",
+    ),
+    Fix(
+        "exploration.action_device",
+        "Exploration modules raise on actions from another device, or draw their noise on the wrong one.",
+        source="modules.action_device",
+        after="torchrl.modules",
+    ),
+    Fix(
+        "exploration.annealing",
+        "Epsilon and sigma drift or stall on long schedules and in half precision, and step(n) loops n times.",
+        source="modules.annealing",
+        after="torchrl.modules",
+    ),
 )

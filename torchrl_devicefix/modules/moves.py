@@ -21,12 +21,12 @@ def move_attributes(module: nn.Module, fn: Move, *names: str) -> None:
 
 
 def assigned_move(module: nn.Module, state: Mapping[str, Any], prefix: str, metadata: Mapping[str, Any]) -> Move | None:
-    """What a load is about to do to the first floating-point tensor of ``module``, if it assigns one."""
+    """What a load is about to do to the first tensor of ``module``, if it assigns one."""
     if not metadata.get("assign_to_params_buffers"):
         return None
     for name, old in itertools.chain(module.named_parameters(), module.named_buffers()):
         new = state.get(prefix + name)
-        if not isinstance(new, torch.Tensor) or not old.is_floating_point():
+        if not isinstance(new, torch.Tensor):
             continue
         if nn.parameter.is_lazy(old) or nn.parameter.is_lazy(new) or old.shape == new.shape:
             device, dtype = new.device, None if new.dtype == old.dtype else new.dtype

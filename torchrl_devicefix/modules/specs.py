@@ -9,6 +9,7 @@ import torch
 import torchrl.modules as stock
 from torch import nn
 
+from torchrl_devicefix.modules.masks import action_spec, refresh_mask, remember_origin
 from torchrl_devicefix.modules.moves import Move, assigned_move, move_attributes, weightless_parts
 from torchrl_devicefix.placement.devices import CPU
 from torchrl_devicefix.swap import Upstream, fix
@@ -18,9 +19,7 @@ _HOLDERS = (
     stock.SafeModule,
     stock.SafeProbabilisticModule,
     stock.QValueModule,
-    stock.TanhModule,
     stock.DecisionTransformerInferenceWrapper,
-    stock.EGreedyModule,
     stock.AdditiveGaussianModule,
     stock.OrnsteinUhlenbeckProcessModule,
 )
@@ -29,6 +28,10 @@ _HOLDERS = (
 def move_spec(module: nn.Module, fn: Move) -> None:
     if isinstance(module, stock.TanhModule):
         move_attributes(module, fn, "spec", "non_trivial")
+    elif isinstance(module, stock.EGreedyModule):
+        origin = action_spec(module)
+        move_attributes(module, fn, "_spec")
+        remember_origin(action_spec(module), origin)
     elif isinstance(module, _HOLDERS):
         move_attributes(module, fn, "_spec")
 
@@ -45,6 +48,17 @@ def _load(self: Any, upstream: Upstream, state: Any, prefix: str, metadata: Any,
     if move is not None:
         for module in (self, *weightless_parts(self)):
             move_spec(module, move)
+
+
+def _init(self: Any, upstream: Upstream, *args: Any, device: Any = None, **kwargs: Any) -> None:
+    target = torch.get_default_device() if device is None else torch.device(device)
+    if device is None and target.type != "meta":
+        upstream(*args, **kwargs)
+        return
+    # `device=` is one more move. Upstream leaves the spec behind, or drops its mask or, on meta, its bounds.
+    with CPU:
+        upstream(*args, **kwargs)
+    self._apply(lambda tensor: tensor.to(target))
 
 
 class SafeModuleSpecs(stock.SafeModule):
@@ -89,15 +103,23 @@ class DecisionTransformerSpecs(stock.DecisionTransformerInferenceWrapper):
 
 
 class EGreedySpecs(stock.EGreedyModule):
+    __init__ = fix(FIX)(_init)
     _apply = fix(FIX)(_apply)
     _load_from_state_dict = fix(FIX)(_load)
 
+    @fix(FIX)
+    def forward(self, upstream: Upstream, tensordict: Any) -> Any:
+        refresh_mask(self)
+        return upstream(tensordict)
+
 
 class GaussianSpecs(stock.AdditiveGaussianModule):
+    __init__ = fix(FIX)(_init)
     _apply = fix(FIX)(_apply)
     _load_from_state_dict = fix(FIX)(_load)
 
 
 class OrnsteinUhlenbeckSpecs(stock.OrnsteinUhlenbeckProcessModule):
+    __init__ = fix(FIX)(_init)
     _apply = fix(FIX)(_apply)
     _load_from_state_dict = fix(FIX)(_load)
