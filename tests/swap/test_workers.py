@@ -61,7 +61,7 @@ def reporting_env():
 
     hook = LogValidationReward(record_interval=1, record_frames=1, policy_exploration=None)
     as_chosen = hook.exploration_type.name == "DETERMINISTIC" and not hasattr(hook.state_dict, "__wrapped__")
-    return TransformedEnv(GymEnv("Pendulum-v1"), RewardScaling(loc=float(as_chosen), scale=1e-30))
+    return TransformedEnv(GymEnv("Pendulum-v1"), RewardScaling(loc=float(as_chosen), scale=1e-6))
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -69,7 +69,7 @@ def test_parallel_env_workers(method):
     torchrl_devicefix.patch(skip="recorder.evaluation")
     env = ParallelEnv(1, reporting_env, mp_start_method=method)
     try:
-        assert env.rollout(1)["next", "reward"].item() == pytest.approx(1)
+        assert env.rollout(1)["next", "reward"].item() == pytest.approx(1, abs=1e-3)
     finally:
         env.close()
 
@@ -78,6 +78,6 @@ def test_collector_workers():
     torchrl_devicefix.patch(skip="recorder.evaluation")
     collector = MultiSyncCollector([reporting_env], None, frames_per_batch=1, total_frames=1)
     try:
-        assert next(iter(collector))["next", "reward"].item() == pytest.approx(1)
+        assert next(iter(collector))["next", "reward"].item() == pytest.approx(1, abs=1e-3)
     finally:
         collector.shutdown()

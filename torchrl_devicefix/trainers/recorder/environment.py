@@ -16,7 +16,7 @@ _closed: weakref.WeakKeyDictionary[EnvBase, Any] = weakref.WeakKeyDictionary()
 
 
 def check_environment(environment: object) -> None:
-    if not callable(environment) and not hasattr(environment, "rollout"):
+    if not callable(environment) and not _is_env(environment):
         raise TypeError(
             "The recorder needs environment=, an env or an EnvCreator, but got "
             f"{'None' if environment is None else 'a ' + type(environment).__name__}."
@@ -27,9 +27,9 @@ def open_environment(recorder: LogValidationReward) -> EnvBase:
     """The recorder's env, built and started."""
     check_environment(recorder.environment)
     with process_state_kept():
-        if not hasattr(recorder.environment, "rollout"):
+        if not _is_env(recorder.environment):
             built = recorder.environment()
-            if not hasattr(built, "rollout"):
+            if not _is_env(built):
                 raise TypeError(f"The recorder's environment= made a {type(built).__name__}, not an env.")
             recorder.environment = built
         env = recorder.environment
@@ -43,12 +43,12 @@ def open_environment(recorder: LogValidationReward) -> EnvBase:
 
 def is_closed(recorder: LogValidationReward) -> bool:
     """Whether the end of training has closed the env."""
-    return hasattr(recorder.environment, "rollout") and recorder.environment in _closed
+    return _is_env(recorder.environment) and recorder.environment in _closed
 
 
 def close_environment(recorder: LogValidationReward) -> None:
     env = recorder.environment
-    if not hasattr(env, "rollout") or env in _closed:
+    if not _is_env(env) or env in _closed:
         return
     batched = batched_base(env)
     if batched is not None and batched.is_closed:
@@ -58,3 +58,8 @@ def close_environment(recorder: LogValidationReward) -> None:
             _closed[env] = None if batched is None else batched.state_dict()
         finally:
             env.close()
+
+
+def _is_env(candidate: object) -> bool:
+    """Whether this is an env, as opposed to something that makes one."""
+    return hasattr(candidate, "rollout") and not isinstance(candidate, type)

@@ -14,6 +14,7 @@ from tensordict import TensorDictBase
 from torchrl.envs import EnvBase, ExplorationType
 from torchrl.trainers import LogValidationReward as _Stock
 
+import torchrl_devicefix
 from torchrl_devicefix.placement.devices import device_of
 from torchrl_devicefix.swap import Upstream, fix
 from torchrl_devicefix.trainers.recorder.environment import (
@@ -22,12 +23,18 @@ from torchrl_devicefix.trainers.recorder.environment import (
     is_closed,
     open_environment,
 )
-from torchrl_devicefix.trainers.recorder.hydra_policy import hydra_is_building_a_copy, trained_policy
+from torchrl_devicefix.trainers.recorder.hydra_policy import copies_made_by_hydra, trained_policy
 from torchrl_devicefix.trainers.recorder.isolation import evaluating, process_state_kept
 from torchrl_devicefix.trainers.recorder.rollouts import env_stand_in
 
 
 class _Evaluation(_Stock):
+    @fix("recorder.evaluation")
+    def __init__(self, upstream: Upstream, *, statistics_from: Any = None, **kwargs: Any) -> None:
+        upstream(**kwargs)
+        if statistics_from is not None:
+            self.statistics_from = statistics_from
+
     @fix("recorder.evaluation")
     def __call__(self, upstream: Upstream, batch: TensorDictBase | None) -> dict[str, Any] | None:
         if self._count % self.record_interval:
@@ -35,6 +42,9 @@ class _Evaluation(_Stock):
                 return upstream(batch)
         with torch.inference_mode(False):
             env, policy = open_environment(self), self.policy_exploration
+            if (source := getattr(self, "statistics_from", None)) is not None:
+                with process_state_kept(env.device):
+                    torchrl_devicefix.copy_env_state(source, env)
             with (
                 process_state_kept(env.device, device_of(policy)),
                 evaluating(policy),
@@ -79,13 +89,13 @@ class _HydraPolicy(_Stock):
     @fix("recorder.hydra_policy")
     def __init__(self, upstream: Upstream, **kwargs: Any) -> None:
         upstream(**kwargs)
-        if hydra_is_building_a_copy():
-            self._policy_is_copy = True
+        if copies := copies_made_by_hydra():
+            self._copies_made_by_hydra = copies
 
     @fix("recorder.hydra_policy")
     def register(self, upstream: Upstream, trainer: torchrl.trainers.Trainer, name: str = "recorder") -> None:
         upstream(trainer, name)
-        _take_trained_policy(self, trainer)
+        _replace_copies(self, trainer)
 
 
 class LogValidationReward(_Evaluation, _Deterministic, _HydraPolicy):
@@ -96,6 +106,8 @@ class LogValidationReward(_Evaluation, _Deterministic, _HydraPolicy):
     Args:
         environment: Any env, or an ``EnvCreator``, on any device. It stays open until training ends.
         exploration_type: Defaults to ``ExplorationType.DETERMINISTIC``.
+        statistics_from: An env, an ``EnvCreator`` or a collector. Before each evaluation, its learned statistics are
+            copied into ``environment`` with :func:`~torchrl_devicefix.copy_env_state`.
     """
 
 
@@ -117,7 +129,7 @@ class _HydraTrainer(torchrl.trainers.Trainer):
     def register_op(self, upstream: Upstream, dest: str, op: Any, **kwargs: Any) -> None:
         upstream(dest, op, **kwargs)
         if isinstance(op, _Stock):
-            _take_trained_policy(op, self)
+            _replace_copies(op, self)
 
 
 @contextmanager
@@ -145,8 +157,11 @@ def _close_after_training(recorder: _Stock, trainer: torchrl.trainers.Trainer) -
     trainer.register_op("setup", lambda: trainer.register_op("shutdown", lambda: close_environment(recorder)))
 
 
-def _take_trained_policy(recorder: _Stock, trainer: torchrl.trainers.Trainer) -> None:
-    if not vars(recorder).pop("_policy_is_copy", False):
+def _replace_copies(recorder: _Stock, trainer: torchrl.trainers.Trainer) -> None:
+    copies = vars(recorder).pop("_copies_made_by_hydra", [])
+    if "statistics_from" in copies:
+        recorder.statistics_from = trainer.collector
+    if "policy_exploration" not in copies:
         return
     policy = recorder.policy_exploration
     if isinstance(policy, functools.partial):  # the trainers accept an actor with `_partial_: true`

@@ -15,26 +15,27 @@ from torchrl.trainers import Trainer
 _POLICY_ARGUMENTS = ("actor_network", "value_network", "local_value_network", "policy_prior", "policy")
 
 
-def hydra_is_building_a_copy() -> bool:
-    """Whether Hydra is building this recorder now, with a policy made from the config of the trained one.
+def copies_made_by_hydra() -> list[str]:
+    """The arguments of the recorder now being built that Hydra has filled with a copy of something in training.
 
     A policy with a config of its own, such as a fixed baseline, is not a copy.
     """
     node = _recorder_config()
     if node is None:
-        return False
-    from omegaconf import OmegaConf
-
-    given = list(_mappings(OmegaConf.to_container(node)["policy_exploration"]))  # type: ignore[index,call-overload]
+        return []
+    copies = ["statistics_from"] if _built_parts(node, "statistics_from") else []
+    given = _built_parts(node, "policy_exploration")
     trained = [
-        part
-        for mapping in _mappings(OmegaConf.to_container(node._get_root()))
-        if not any(mapping == own for own in given)
-        for name in _POLICY_ARGUMENTS
-        for part in _mappings(_resolved(node, mapping.get(name)))
+        parts
+        for holder in _nodes(node._get_root())
+        for name in set(_POLICY_ARGUMENTS).intersection(holder)
+        if _plain(holder) not in given
+        if (parts := _built_parts(holder, name))
     ]
     # A config that names no trained policy leaves the loss to the script. The architecture must then decide alone.
-    return bool(given) and (not trained or any(part in trained for part in given if "_target_" in part))
+    if given and (not trained or any(parts[0] in given or given[0] in parts for parts in trained)):
+        copies.append("policy_exploration")
+    return copies
 
 
 def trained_policy(copy: nn.Module, trainer: Trainer) -> nn.Module:
@@ -62,26 +63,40 @@ def _recorder_config() -> Any:
     return None
 
 
-def _resolved(node: Any, value: Any) -> Any:
-    """Hydra resolves only the part of the config that it builds, so references elsewhere are still text."""
+def _nodes(config: Any) -> Iterator[Any]:
+    """The mappings in a config. References are not followed, since a resolver may fail or do something."""
+    from omegaconf import OmegaConf
+
+    if OmegaConf.is_dict(config):
+        yield config
+    for key in config if OmegaConf.is_dict(config) else range(len(config)):
+        unset = OmegaConf.is_interpolation(config, key) or OmegaConf.is_missing(config, key)
+        if not unset and OmegaConf.is_config(config[key]):
+            yield from _nodes(config[key])
+
+
+def _plain(node: Any, key: str | None = None) -> Any:
+    """A node, or its entry, as resolved dicts and lists. ``None`` for a single value or one that does not resolve."""
     from omegaconf import OmegaConf
     from omegaconf.errors import OmegaConfBaseException
 
-    if not (isinstance(value, str) and value.startswith("${") and value.endswith("}")):
-        return value
     try:
-        target = OmegaConf.select(node._get_root(), value[2:-1])
-        return OmegaConf.to_container(target, resolve=True) if OmegaConf.is_config(target) else None
+        config = node if key is None else node.get(key)
+        return OmegaConf.to_container(config, resolve=True) if OmegaConf.is_config(config) else None
     except OmegaConfBaseException:
         return None
 
 
-def _mappings(tree: Any) -> Iterator[dict[str, Any]]:
-    if isinstance(tree, dict):
-        yield tree
-    if isinstance(tree, dict | list):
-        for child in tree.values() if isinstance(tree, dict) else tree:
-            yield from _mappings(child)
+def _built_parts(node: Any, key: str) -> list[dict[str, Any]]:
+    """The configs of the objects that Hydra builds for ``node[key]``, the outermost first."""
+    parts, pending = [], [_plain(node, key)]
+    while pending:
+        tree = pending.pop()
+        if isinstance(tree, dict) and "_target_" in tree:
+            parts.append(tree)
+        if isinstance(tree, dict | list):
+            pending += tree.values() if isinstance(tree, dict) else tree
+    return parts
 
 
 def _networks_in_training(trainer: Trainer) -> Iterator[nn.Module]:
