@@ -100,12 +100,13 @@ def _built_parts(node: Any, key: str) -> list[dict[str, Any]]:
 
 
 def _networks_in_training(trainer: Trainer) -> Iterator[nn.Module]:
-    """The loss's policy first. The collector's copy is last, since it may lag behind."""
+    """The loss's policy first. The collector's is last, since it may lag behind."""
     for name in _POLICY_ARGUMENTS:
         if isinstance(network := getattr(trainer.loss_module, name, None), nn.Module):
             yield network
-    if isinstance(network := getattr(trainer.collector, "policy", None), nn.Module):
-        yield network
+    for network in (trainer.loss_module, getattr(trainer.collector, "policy", None)):
+        if isinstance(network, nn.Module):
+            yield network
 
 
 def _substitute(module: nn.Module, candidates: list[nn.Module]) -> nn.Module:
@@ -115,9 +116,9 @@ def _substitute(module: nn.Module, candidates: list[nn.Module]) -> nn.Module:
         twins = [part for part in network.modules() if _same_architecture(module, part)]
         if len(twins) == 1:
             return twins[0]
-    # Going below the tensordict modules would pair layers that merely have the same size.
-    if isinstance(module, nn.ModuleList | nn.ModuleDict) or hasattr(module, "in_keys"):
-        for name, child in list(module.named_children()):
+    for name, child in list(module.named_children()):
+        # Going below the tensordict modules would pair layers that merely have the same size.
+        if isinstance(child, nn.ModuleList | nn.ModuleDict) or hasattr(child, "in_keys"):
             module.add_module(name, _substitute(child, candidates))
     return module
 
@@ -131,7 +132,7 @@ def _same_architecture(one: nn.Module, other: nn.Module) -> bool:
 
 def _outline(root: nn.Module) -> list[object]:
     layers = [
-        (name, getattr(module, "cls_to_become", None) or type(module), getattr(module, "in_keys", None))
+        (name, getattr(type(module), "cls_to_become", None) or type(module), getattr(module, "in_keys", None))
         for name, module in root.named_modules()
     ]
     return [*layers, *dict(root.named_parameters())]
