@@ -1,0 +1,65 @@
+"""Gamma and lambda keep their values. In bfloat16, 0.999 is 1."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torchrl.objectives as stock
+from torchrl.objectives.value import ValueEstimatorBase
+
+from torchrl_devicefix.objectives.constants import at_least_single, constants_kept
+from torchrl_devicefix.objectives.recasting import Recast, dtype_of
+from torchrl_devicefix.objectives.slots import slots_of
+from torchrl_devicefix.placement.devices import CPU
+from torchrl_devicefix.swap import Upstream, fix
+
+FIX = "losses.discount"
+
+
+class _ValueEstimatorBase(ValueEstimatorBase):
+    @fix(FIX)
+    def __init__(self, upstream: Upstream, **kwargs: Any) -> None:
+        upstream(**kwargs)
+        if torch.device(self._device).type == "meta":  # type: ignore[has-type]
+            self._device = CPU  # where subclasses make their constants, which a checkpoint may lack
+
+    @fix(FIX)
+    def _apply(self, upstream: Upstream, *args: Any, **kwargs: Any) -> Any:
+        with constants_kept(slot for slot in slots_of(self) if slot.owner is self):
+            return upstream(*args, **kwargs)
+
+
+def _widened(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to(at_least_single(tensor.dtype))
+
+
+class DreamerV3ActorDiscount(stock.DreamerV3ActorLoss):
+    @fix(FIX)
+    def lambda_target(self, upstream: Upstream, reward: Any, value: Any, continuation: Any = None) -> torch.Tensor:
+        if continuation is None:
+            return upstream(reward, value)
+        return upstream(_widened(reward), _widened(value), _widened(continuation))  # gamma takes the reward's dtype
+
+
+class TdMpc2Discount(stock.TdMpc2Loss):
+    @fix(FIX)
+    def _td_targets(self, upstream: Upstream, next_latent: Any, reward: Any, terminated: Any) -> torch.Tensor:
+        return upstream(next_latent, _widened(reward), terminated)
+
+
+def _forward_with_discount_weights(self: Any, upstream: Upstream, *args: Any, **kwargs: Any) -> Any:
+    """The weights are gamma times ``ones_like`` of the targets."""
+    dtype = dtype_of(self)
+    if dtype == at_least_single(dtype) or torch.compiler.is_compiling():
+        return upstream(*args, **kwargs)
+    source = stock.DreamerValueLoss if isinstance(self, stock.DreamerValueLoss) else stock.DreamerV3ValueLoss
+    return Recast(source.__module__, dtype, torch.float32, only=torch.ones_like).run(upstream, *args, **kwargs)
+
+
+class DreamerValueDiscount(stock.DreamerValueLoss):
+    forward = fix(FIX)(_forward_with_discount_weights)
+
+
+class DreamerV3ValueDiscount(stock.DreamerV3ValueLoss):
+    forward = fix(FIX)(_forward_with_discount_weights)

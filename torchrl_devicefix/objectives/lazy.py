@@ -1,0 +1,35 @@
+"""Lazy layers in a loss: tensors without a shape yet, and the targets that wait for them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import nn
+from torch.nn.parameter import is_lazy
+
+
+def move_lazy(tensor: torch.Tensor, fn: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    """Move a lazy tensor in place. torch can neither take one to or from the meta device nor ``to_empty`` it."""
+    data = fn(tensor.data)
+    if torch._has_compatible_shallow_copy_type(tensor.data, data):
+        tensor.data = data
+    else:
+        torch._C._swap_tensor_impl(tensor, torch.Tensor._make_subclass(type(tensor), data, tensor.requires_grad))
+
+
+def fill_waiting_targets(loss: nn.Module) -> None:
+    """Copy lazy weights that have come to exist into their targets, which upstream does on first use."""
+    for name, targets in loss._modules.items():
+        if targets is not None and vars(targets).get("uninitialized_keys"):
+            network = name.removeprefix("target_").removesuffix("_params")
+            associated = vars(loss)["_has_update_associated"]
+            before, associated[network] = associated[network], True  # this is no use that deserves the warning
+            try:
+                getattr(loss, name)
+            finally:
+                associated[network] = before
+
+
+def has_lazy_tensors(loss: nn.Module) -> bool:
+    return any(map(is_lazy, loss.parameters())) or any(map(is_lazy, loss.buffers()))

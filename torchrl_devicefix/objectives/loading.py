@@ -1,0 +1,258 @@
+"""Saving and loading. The work is done in ``_load_from_state_dict``, which a parent module's load reaches too.
+
+That method runs before torch descends into the loss's children. It loads the entries that torch would get wrong
+and puts the destination itself in their place, so that torch finds nothing left to do for them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+import torchrl.objectives as stock
+from torch import nn
+from torch.nn.parameter import UninitializedTensorMixin, is_lazy
+
+from torchrl_devicefix.objectives import constants
+from torchrl_devicefix.objectives.lazy import fill_waiting_targets, has_lazy_tensors
+from torchrl_devicefix.objectives.moving import lend_members_to_templates, move
+from torchrl_devicefix.objectives.slots import is_tensordict, slots_of
+from torchrl_devicefix.objectives.ties import Tie, aliases, find_ties, mended_ties, restore
+from torchrl_devicefix.swap import Upstream, fix
+
+FIX = "losses.load"
+_ESTIMATOR = "_value_estimator."
+_TARGET_ENTROPIES = ("_target_entropy", constants.LATE_TARGET_ENTROPY)
+
+
+def _state_dict(self: Any, upstream: Upstream, *args: Any, **kwargs: Any) -> Any:
+    fill_waiting_targets(self)
+    if args or kwargs.get("keep_vars") or not has_lazy_tensors(self):
+        return upstream(*args, **kwargs)
+    # A lazy tensor cannot be detached. It is saved as it is, as torch's lazy modules do.
+    state = upstream(**{**kwargs, "keep_vars": True})
+    for key, value in state.items():
+        if key.startswith(kwargs.get("prefix", "")) and isinstance(value, torch.Tensor) and not is_lazy(value):
+            state[key] = value.detach()
+    return state
+
+
+def _load_state_dict(self: Any, upstream: Upstream, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+    strict = args[0] if args else kwargs.get("strict", True)
+    if not isinstance(state_dict, Mapping) or _plainly_fits(self, state_dict, strict):
+        return upstream(state_dict, *args, **kwargs)
+    # Hooks may yet make it fit. Trying it on a copy leaves this loss as it was if they do not.
+    try:
+        understudy = copy.deepcopy(self)
+    except Exception:
+        return upstream(state_dict, *args, **kwargs)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        nn.Module.load_state_dict(understudy, state_dict, *args, **kwargs)
+    del understudy
+    # Upstream's own method raises if the entries are of an estimator that the loss cannot build.
+    with contextlib.suppress(NotImplementedError):
+        return upstream(state_dict, *args, **kwargs)
+    return nn.Module.load_state_dict(self, state_dict, *args, **kwargs)
+
+
+class Loads(stock.LossModule):
+    state_dict = fix(FIX)(_state_dict)
+    load_state_dict = fix(FIX)(_load_state_dict)
+
+    @fix(FIX)
+    def _load_from_state_dict(
+        self,
+        upstream: Upstream,
+        state: dict[str, Any],
+        prefix: str,
+        metadata: dict[str, Any],
+        strict: bool,
+        missing: list[str],
+        unexpected: list[str],
+        errors: list[str],
+    ) -> None:
+        assign = metadata.get("assign_to_params_buffers", False)
+        _match_first_use(self, state, prefix)
+        _materialise(self, state, prefix)
+        mended_ties(self)
+        fill_waiting_targets(self)
+        ties = find_ties(self)
+        place = _place_of(ties)
+        upstream(state, prefix, metadata, strict, missing, unexpected, errors)  # with the hooks that rename entries
+        for tie in ties:
+            _load_tie(tie, state, prefix, assign, errors)
+        restore(self, ties)
+        if assign:
+            _bring_the_rest(self, place)
+        _pass_on(ties, state, prefix, assign, missing)
+
+
+# These two captured LossModule's methods when their classes were made.
+class SACLoads(stock.SACLoss):
+    state_dict = fix(FIX)(_state_dict)
+    load_state_dict = fix(FIX)(_load_state_dict)
+
+
+class CrossQLoads(stock.CrossQLoss):
+    state_dict = fix(FIX)(_state_dict)
+    load_state_dict = fix(FIX)(_load_state_dict)
+
+
+def _plainly_fits(loss: nn.Module, state: Mapping[str, Any], strict: bool) -> bool:
+    """Whether keys and shapes are those of the loss as it is now."""
+    try:
+        own = loss.state_dict(keep_vars=True)
+    except RuntimeError:  # a target entropy that cannot be worked out; upstream's load says so
+        return True
+    if any(key not in own and (strict or str(key).startswith(_ESTIMATOR)) for key in state):
+        return False
+    return all(_has_shape_of(state[key], value) if key in state else not strict for key, value in own.items())
+
+
+def _has_shape_of(entry: Any, tensor: Any) -> bool:
+    if not isinstance(tensor, torch.Tensor):
+        return True
+    return (
+        isinstance(entry, torch.Tensor) and not is_lazy(entry) and not is_lazy(tensor) and entry.shape == tensor.shape
+    )
+
+
+def _match_first_use(loss: Any, state: dict[str, Any], prefix: str) -> None:
+    """Make what a first forward pass makes if the checkpoint has it, and keep ours if the checkpoint has not."""
+    has_estimator = any(key.startswith(prefix + _ESTIMATOR) for key in state)
+    if has_estimator and loss._value_estimator is None:
+        with contextlib.suppress(NotImplementedError):  # the entries are then reported as unexpected
+            loss._default_value_estimator()
+    for name in _TARGET_ENTROPIES:
+        entry = state.get(prefix + name)
+        if isinstance(entry, torch.Tensor) and name in vars(loss):
+            weight = next(loss.parameters(), entry)
+            dtype = constants.at_least_single(weight.dtype)
+            delattr(loss, name)
+            loss.register_buffer(name, entry.new_zeros(entry.shape, device=weight.device, dtype=dtype))
+    for slot in slots_of(loss):
+        late = slot.path == constants.LATE_TARGET_ENTROPY or (slot.path.startswith(_ESTIMATOR) and not has_estimator)
+        if slot.saved and late:
+            state.setdefault(prefix + slot.path, slot.get())
+
+
+def _materialise(loss: nn.Module, state: dict[str, Any], prefix: str) -> None:
+    """Give lazy tensors the shapes in the checkpoint."""
+    for slot in slots_of(loss):
+        tensor, entry = slot.get(), state.get(prefix + slot.path)
+        if slot.saved and is_tensordict(slot.owner) and is_lazy(tensor) and _has_values(entry):
+            UninitializedTensorMixin.materialize(tensor, entry.shape)  # type: ignore[union-attr, arg-type]
+
+
+def _has_values(entry: Any) -> bool:
+    return isinstance(entry, torch.Tensor) and not is_lazy(entry)
+
+
+def _load_tie(tie: Tie, state: dict[str, Any], prefix: str, assign: bool, errors: list[str]) -> None:
+    """Load the one value of a tie into its leader."""
+    values = []
+    for slot, held in tie.held.items():
+        key = prefix + slot.path
+        if not slot.saved or key not in state or is_lazy(held):
+            continue
+        entry = state[key]
+        if _has_shape_of(entry, held):
+            expanded = held.ndim > tie.tensor.ndim
+            if expanded and _members_differ(entry):
+                errors.append(f"{key} is shared by the whole ensemble, but differs between members in the checkpoint.")
+            elif entry is not held:
+                values.append(entry[0] if expanded else entry)
+        elif is_tensordict(slot.owner):  # it would broadcast the entry, or fail without naming the key
+            _report_misfit(key, entry, held, errors)
+            state[key] = held
+    if values and assign:
+        _assign(tie, values[0])
+    elif values and _is_ours_to_copy(tie):
+        with torch.no_grad():
+            tie.tensor.copy_(values[0])
+
+
+def _is_ours_to_copy(tie: Tie) -> bool:
+    """torch copies the others, and warns if they are on the meta device."""
+    saved = [held for slot, held in tie.held.items() if slot.saved]
+    return len(saved) > 1 or any(held.ndim > tie.tensor.ndim for held in saved)
+
+
+def _members_differ(entry: torch.Tensor) -> bool:
+    if entry.is_meta or aliases(entry, entry[0]):
+        return False
+    return not bool(torch.isclose(entry, entry[:1], rtol=0, atol=0, equal_nan=True).all())
+
+
+def _report_misfit(key: str, entry: Any, held: torch.Tensor, errors: list[str]) -> None:
+    if not isinstance(entry, torch.Tensor):
+        errors.append(f"{key} must be a tensor, but the checkpoint holds a {type(entry).__name__}.")
+    elif is_lazy(entry) or (entry.shape == (0,) and "target_" in key):
+        warnings.warn(f"{key} keeps its value: the checkpoint was taken before its lazy layer had one.", stacklevel=2)
+    else:
+        errors.append(f"size mismatch for {key}: the checkpoint has {entry.shape}, and the loss has {held.shape}.")
+
+
+def _assign(tie: Tie, value: torch.Tensor) -> None:
+    old = tie.tensor
+    if not isinstance(old, nn.Parameter):
+        value = value.data if isinstance(value, nn.Parameter) else value
+    elif isinstance(value, nn.Parameter):
+        value.requires_grad_(old.requires_grad)
+    elif torch._has_compatible_shallow_copy_type(old, value):  # optimizers and other losses hold this object
+        old.grad = None
+        old.data, value = value, old
+    else:
+        value = nn.Parameter(value, old.requires_grad)
+    tie.leader.set(value)
+
+
+def _place_of(ties: list[Tie]) -> tuple[torch.device | None, torch.dtype | None]:
+    """The one device and the one floating-point dtype of the saved weights, where there is just one."""
+    saved = [tie.leader.get() for tie in ties if tie.saved]
+    weights = [tensor for tensor in saved if isinstance(tensor, nn.Parameter)] or saved
+    devices = {weight.device for weight in weights}
+    dtypes = {weight.dtype for weight in weights if weight.is_floating_point()}
+    return devices.pop() if len(devices) == 1 else None, dtypes.pop() if len(dtypes) == 1 else None
+
+
+def _bring_the_rest(loss: nn.Module, before: tuple[torch.device | None, torch.dtype | None]) -> None:
+    """After ``assign=True``, take what no checkpoint holds to where the weights are now."""
+    ties = find_ties(loss)
+    device, dtype = (new if new != old else None for new, old in zip(_place_of(ties), before, strict=True))
+    if device is None and dtype is None:
+        return
+    loose = [slot for tie in ties for slot in tie.held if constants.is_constant(slot)]
+    for slot in loose:
+        constants.put(slot, value := constants.value_of(slot), value)
+    lend_members_to_templates(loss, lambda tensor: tensor.is_meta)
+    loaded = {id(tensor) for tensor in (*loss.parameters(), *loss.buffers())}
+    loaded |= {id(tensor) for tie in ties if tie.saved for tensor in tie.held.values()}
+    loaded -= {id(slot.get()) for slot in loose}
+
+    def follow(tensor: torch.Tensor) -> torch.Tensor:
+        if id(tensor) in loaded or tensor.is_meta:
+            return tensor
+        return tensor.to(device=device, dtype=dtype if tensor.is_floating_point() else None)  # type: ignore[arg-type]
+
+    move(loss, follow, lambda fn: nn.Module._apply(loss, fn))
+
+
+def _pass_on(ties: list[Tie], state: dict[str, Any], prefix: str, assign: bool, missing: list[str]) -> None:
+    """Replace the entries that are loaded already by their destinations, for the children to find."""
+    for tie in ties:
+        for slot, held in tie.held.items():
+            key = prefix + slot.path
+            if not slot.saved:
+                continue
+            if is_lazy(held) and is_tensordict(slot.owner):
+                missing.extend([] if key in state else [key])
+                state[key] = np.empty(0, np.float32)  # tensordict asks a tensor for its shape, which this has not
+            elif key in state and _has_shape_of(state[key], slot.get()) and (assign or _is_ours_to_copy(tie)):
+                state[key] = slot.get()

@@ -1,0 +1,182 @@
+"""A drop-in subclass for each loss. ``LossModule`` carries what they have in common."""
+
+import torchrl.objectives as stock
+from torchrl.objectives import deprecated
+
+from torchrl_devicefix.objectives import copying, discount, forward, loading, meta, moving
+
+
+class LossModule(moving.MovesWhole, loading.Loads, copying.Copies, meta.LivesOnMeta):
+    """A base for your own loss that survives moves, casts, copies and loads, with the swap on or off."""
+
+
+class A2CLoss(stock.A2CLoss, LossModule):
+    pass
+
+
+class ACTLoss(stock.ACTLoss, LossModule):
+    pass
+
+
+class BCLoss(stock.BCLoss, LossModule):
+    pass
+
+
+class CQLLoss(stock.CQLLoss, LossModule):
+    pass
+
+
+class CrossQLoss(loading.CrossQLoads, LossModule):
+    pass
+
+
+class DDPGLoss(stock.DDPGLoss, LossModule):
+    pass
+
+
+class DQNLoss(stock.DQNLoss, LossModule):
+    pass
+
+
+class DTLoss(stock.DTLoss, LossModule):
+    pass
+
+
+class DiffusionBCLoss(stock.DiffusionBCLoss, LossModule):
+    pass
+
+
+class DiscreteCQLLoss(stock.DiscreteCQLLoss, LossModule):
+    pass
+
+
+class DiscreteSACLoss(stock.DiscreteSACLoss, LossModule):
+    pass
+
+
+class DistributionalDQNLoss(forward.DistributionalDQNForward, LossModule):
+    pass
+
+
+class DreamerActorLoss(stock.DreamerActorLoss, LossModule):
+    pass
+
+
+class DreamerModelLoss(stock.DreamerModelLoss, LossModule):
+    pass
+
+
+class DreamerV3ActorLoss(discount.DreamerV3ActorDiscount, LossModule):
+    pass
+
+
+class DreamerV3Loss(stock.DreamerV3Loss, LossModule):
+    pass
+
+
+class DreamerV3ModelLoss(forward.DreamerV3ModelForward, LossModule):
+    pass
+
+
+class DreamerV3ValueLoss(discount.DreamerV3ValueDiscount, LossModule):
+    pass
+
+
+class DreamerValueLoss(discount.DreamerValueDiscount, LossModule):
+    pass
+
+
+class ExponentialQuadraticCost(stock.ExponentialQuadraticCost, LossModule):
+    pass
+
+
+class FQLLoss(stock.FQLLoss, LossModule):
+    pass
+
+
+class GAILLoss(forward.GAILForward, LossModule):
+    pass
+
+
+class IQLLoss(stock.IQLLoss, LossModule):
+    pass
+
+
+class DiscreteIQLLoss(stock.DiscreteIQLLoss, IQLLoss):
+    pass
+
+
+class OnlineDTLoss(stock.OnlineDTLoss, LossModule):
+    pass
+
+
+class PPOLoss(meta.PPOOnMeta, LossModule):
+    pass
+
+
+class ClipPPOLoss(stock.ClipPPOLoss, PPOLoss):
+    pass
+
+
+class KLPENPPOLoss(stock.KLPENPPOLoss, PPOLoss):
+    pass
+
+
+class MAPPOLoss(stock.MAPPOLoss, ClipPPOLoss):
+    pass
+
+
+class IPPOLoss(stock.IPPOLoss, MAPPOLoss):
+    pass
+
+
+class QMixerLoss(stock.QMixerLoss, LossModule):
+    pass
+
+
+class REDQLoss(stock.REDQLoss, LossModule):
+    pass
+
+
+class REDQLoss_deprecated(deprecated.REDQLoss_deprecated, LossModule):
+    pass
+
+
+class DoubleREDQLoss_deprecated(deprecated.DoubleREDQLoss_deprecated, REDQLoss_deprecated):
+    pass
+
+
+class RNDLoss(forward.RNDForward, LossModule):
+    pass
+
+
+class ReinforceLoss(stock.ReinforceLoss, LossModule):
+    pass
+
+
+class SACLoss(loading.SACLoads, LossModule):
+    pass
+
+
+class TQCLoss(stock.TQCLoss, SACLoss):
+    pass
+
+
+class TD3BCLoss(meta.TD3BCOnMeta, LossModule):
+    pass
+
+
+class TD3Loss(meta.TD3OnMeta, LossModule):
+    pass
+
+
+class TdMpc2Loss(discount.TdMpc2Discount, LossModule):
+    pass
+
+
+class TransitiveQLoss(stock.TransitiveQLoss, LossModule):
+    pass
+
+
+class WorldModelLoss(forward.WorldModelForward, LossModule):
+    pass

@@ -1,0 +1,132 @@
+"""Moves and casts. ``to``, ``cuda``, ``double``, ``to_empty`` and a parent module's all come through ``_apply``."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torchrl.objectives as stock
+from torch import nn
+from torch.nn.parameter import is_lazy
+from torchrl.envs import EnvBase
+
+from torchrl_devicefix.objectives.constants import constants_kept
+from torchrl_devicefix.objectives.lazy import move_lazy
+from torchrl_devicefix.objectives.slots import functional_pairs, hidden_networks, parts
+from torchrl_devicefix.objectives.ties import Tie, by_tensor, is_template, mended_ties, restore
+from torchrl_devicefix.placement.devices import CPU
+from torchrl_devicefix.swap import Upstream, fix
+
+Convert = Callable[[torch.Tensor], torch.Tensor]
+
+
+class MovesWhole(stock.LossModule):
+    @fix("losses.move")
+    def _apply(self, upstream: Upstream, fn: Convert, recurse: bool = True) -> Any:
+        if recurse:
+            move(self, fn, upstream)
+        else:  # upstream lacks the argument, which to_empty always passes
+            self._erase_cache()
+            nn.Module._apply(self, fn, recurse=False)
+        return self
+
+
+def move(loss: nn.Module, fn: Convert, move_registered: Callable[[Convert], object]) -> None:
+    """Apply ``fn`` once to each tensor of the loss and of its networks, and keep the ties between them."""
+    ties = mended_ties(loss)
+    templates = {id(own.get()) for pairs in functional_pairs(loss) for own, leaf in pairs if is_template(own, leaf)}
+    conversion = _Conversion(fn, ties, templates)
+    try:
+        with constants_kept(slot for tie in ties if len(tie.held) == 1 or not tie.saved for slot in tie.held):
+            move_registered(conversion.registered)
+            for _, module, registered in list(parts(loss)):
+                for _, network in hidden_networks(module) if registered else ():
+                    network._apply(conversion.hidden)
+    finally:
+        restore(loss, ties)
+    if conversion.leaves_empty:
+        lend_members_to_templates(loss, lambda tensor: True)
+    _move_envs(loss, fn)
+
+
+class _Conversion:
+    """``fn``, made to convert each tie once, however many modules present its tensors."""
+
+    def __init__(self, fn: Convert, ties: list[Tie], templates: set[int]) -> None:
+        self._fn, self._tie_of, self._templates = fn, by_tensor(ties), templates
+        self._results: dict[Tie, torch.Tensor] = {}
+        self._made: dict[int, torch.Tensor] = {}
+
+    @functools.cached_property
+    def leaves_empty(self) -> bool:
+        """Whether ``fn`` allocates without copying, as ``to_empty`` does. Nothing else gets off the meta device."""
+        try:
+            return not self._fn(torch.empty(0, device="meta")).is_meta
+        except RuntimeError:
+            return False
+
+    def registered(self, tensor: torch.Tensor) -> torch.Tensor:
+        return self._convert(tensor, self._fn)
+
+    def hidden(self, tensor: torch.Tensor) -> torch.Tensor:
+        tie = self._tie_of.get(id(tensor))
+        if tie is None or tie.registered:
+            return self._convert(tensor, self._fn)
+        if tensor.is_meta:  # a stateless copy, which has nothing to take to a device
+            return self._convert(tensor, self._cast_on_meta)
+        return self._convert(tensor, self._fn if id(tensor) in self._templates else self._with_values)
+
+    def _convert(self, tensor: torch.Tensor, fn: Convert) -> torch.Tensor:
+        if id(tensor) in self._made:
+            return tensor
+        if is_lazy(tensor):
+            move_lazy(tensor, fn)
+            return tensor
+        tie = self._tie_of.get(id(tensor))
+        if tie is None:
+            return fn(tensor)
+        if tie not in self._results:
+            result = self._results[tie] = fn(tie.tensor)
+            if result is not tie.tensor:
+                self._made[id(result)] = result
+        result = self._results[tie]
+        if tensor is tie.tensor:
+            return result
+        if result is tie.tensor:
+            return tensor
+        alias = result.data.expand(tensor.shape) if tensor.ndim > result.ndim else result.data
+        return self._made.setdefault(id(alias), alias)
+
+    def _cast_on_meta(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self.leaves_empty:
+            return self._fn(tensor)
+        return tensor.to(self._fn(torch.empty(0, dtype=tensor.dtype, device=CPU)).dtype)
+
+    def _with_values(self, tensor: torch.Tensor) -> torch.Tensor:
+        """For a network that the loss only borrows: its checkpoint could not bring the values back."""
+        result = self._fn(tensor)
+        if result.is_meta:
+            return tensor
+        return result.copy_(tensor) if self.leaves_empty else result
+
+
+def lend_members_to_templates(loss: nn.Module, lacks_values: Callable[[torch.Tensor], bool]) -> None:
+    """Make the network that an ensemble was built from show the first member, since no checkpoint holds its own."""
+    for pairs in functional_pairs(loss):
+        for own, leaf in pairs:
+            old, members = own.get(), leaf.get()
+            if is_template(own, leaf) and lacks_values(old) and not is_lazy(old) and not is_lazy(members):
+                first = members.data[0]
+                own.set(nn.Parameter(first, old.requires_grad) if isinstance(old, nn.Parameter) else first)
+
+
+def _move_envs(loss: nn.Module, fn: Convert) -> None:
+    """An env casts its data to its own ``device``, which only its own ``to`` changes."""
+    for _, env, _ in list(parts(loss)):
+        if isinstance(env, EnvBase) and env.device is not None and env.device.type != "meta":
+            device = fn(torch.empty(0, dtype=torch.uint8, device=env.device)).device
+            on_meta = device.type == "meta" or any(tensor.is_meta for tensor in (*env.parameters(), *env.buffers()))
+            if device != env.device and not on_meta:
+                env.to(device)

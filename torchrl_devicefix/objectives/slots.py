@@ -1,0 +1,165 @@
+"""Every place in which a loss holds a tensor.
+
+A loss registers the parameters of each network as a ``TensorDictParams`` and keeps the network itself out of
+``nn.Module``'s sight, in its ``__dict__``. One weight therefore sits in several places, and torch knows one of them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+from tensordict.nn import TensorDictParams
+from torch import nn
+from torchrl.objectives import LossModule
+from torchrl.objectives.value import ValueEstimatorBase
+
+
+@dataclass(frozen=True, eq=False)
+class Slot:
+    """One place that holds a tensor.
+
+    Attributes:
+        owner: A module or a tensordict.
+        key: The tensor's name in a module, or its nested key in a tensordict.
+        path: The attribute path from the loss. For a saved tensor, that is its key in the state dict.
+        registered: torch reaches the tensor from the loss.
+        saved: The loss's state dict holds it.
+        owned: It is a parameter or a buffer of its owner. Other attributes only follow the tensor that they alias.
+    """
+
+    owner: Any
+    key: tuple[str, ...]
+    path: str
+    registered: bool
+    saved: bool
+    owned: bool
+
+    def get(self) -> torch.Tensor:
+        return self._holder()[self.key[-1]]
+
+    def set(self, tensor: torch.Tensor) -> None:
+        """Write past locks and ``__setattr__``, which would wrap the tensor or move it to another table."""
+        node = self.owner
+        for depth, name in enumerate(self.key):
+            if isinstance(node, TensorDictParams):
+                flat = ".".join(self.key[depth:])
+                _table_with(node, flat)[flat] = tensor
+            if is_tensordict(node):
+                node = entries(node)[name]
+        self._holder()[self.key[-1]] = tensor
+
+    def _holder(self) -> dict[str, Any]:
+        # Looked up each time, because TensorDictParams replaces its inner tensordict in every move.
+        if not is_tensordict(self.owner):
+            return _table_with(self.owner, self.key[0])
+        holder = entries(self.owner)
+        for name in self.key[:-1]:
+            holder = entries(holder[name])
+        return holder
+
+
+def is_tensordict(value: object) -> bool:
+    if isinstance(value, TensorDictParams):
+        value = vars(value).get("_param_td")
+    return isinstance(value, TensorDict)
+
+
+def content(tensordict: Any) -> Any:
+    return tensordict._param_td if isinstance(tensordict, TensorDictParams) else tensordict
+
+
+def entries(tensordict: Any) -> dict[str, Any]:
+    return content(tensordict)._tensordict
+
+
+def _table_with(module: nn.Module, name: str) -> dict[str, Any]:
+    if name in module._parameters:
+        return module._parameters
+    return module._buffers if name in module._buffers or isinstance(module, TensorDictParams) else vars(module)
+
+
+def hidden_networks(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """The networks that a loss or a value estimator uses without registering them."""
+    if isinstance(module, LossModule | ValueEstimatorBase):
+        for name, value in list(vars(module).items()):
+            if isinstance(value, nn.Module) and not isinstance(value, LossModule) and not name.startswith("_cache"):
+                yield name, value
+
+
+def parts(root: nn.Module) -> Iterator[tuple[str, nn.Module, bool]]:
+    """Each module of ``root`` with its prefix and whether it is registered. An inner loss looks after its own."""
+    hidden = []
+    seen: set[int] = set()
+
+    def visit(prefix: str, module: nn.Module, registered: bool) -> Iterator[tuple[str, nn.Module, bool]]:
+        half_unpickled = "_modules" not in vars(module)
+        if half_unpickled or (id(module) in seen and not registered):
+            return
+        seen.add(id(module))
+        yield prefix, module, registered
+        hidden.extend((f"{prefix}{name}.", network) for name, network in hidden_networks(module))
+        for name, child in module._modules.items():
+            if child is not None and not isinstance(child, LossModule):
+                yield from visit(f"{prefix}{name}.", child, registered)
+
+    yield from visit("", root, True)
+    for prefix, network in hidden:
+        yield from visit(prefix, network, False)
+
+
+def slots_of(root: nn.Module) -> list[Slot]:
+    return [slot for prefix, module, registered in parts(root) for slot in _own_slots(module, prefix, registered)]
+
+
+def _own_slots(module: nn.Module, prefix: str, registered: bool) -> Iterator[Slot]:
+    if is_tensordict(module):
+        for key in _leaf_keys(module):
+            yield Slot(module, key, prefix + ".".join(key), registered, saved=registered, owned=True)
+        return
+    for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+        if tensor is not None:
+            saved = registered and name not in module._non_persistent_buffers_set
+            yield Slot(module, (name,), prefix + name, registered, saved, owned=True)
+    for name, value in vars(module).items():
+        if name.startswith("_cache"):
+            continue
+        if isinstance(value, torch.Tensor):
+            yield Slot(module, (name,), prefix + name, registered=False, saved=False, owned=False)
+        elif isinstance(value, TensorDict):
+            for key in _leaf_keys(value):
+                yield Slot(value, key, ".".join((prefix + name, *key)), registered=False, saved=False, owned=False)
+
+
+def _leaf_keys(tensordict: Any) -> Iterator[tuple[str, ...]]:
+    for name, value in entries(tensordict).items():
+        if isinstance(value, torch.Tensor):
+            yield (name,)
+        elif is_tensordict(value):
+            yield from ((name, *key) for key in _leaf_keys(value))
+
+
+def nodes(tensordict: Any) -> Iterator[Any]:
+    """A tensordict and those inside it, innermost first."""
+    for value in entries(tensordict).values():
+        if is_tensordict(value):
+            yield from nodes(value)
+    if content(tensordict) is not tensordict:
+        yield content(tensordict)
+    yield tensordict
+
+
+def tensordicts_of(slots: list[Slot]) -> list[Any]:
+    return list({id(slot.owner): slot.owner for slot in slots if is_tensordict(slot.owner)}.values())
+
+
+def functional_pairs(loss: nn.Module) -> Iterator[list[tuple[Slot, Slot]]]:
+    """For each functional network: its own slots, each with the matching one of ``<name>_params``."""
+    for name, network in hidden_networks(loss):
+        params = loss._modules.get(f"{name}_params")
+        if params is not None and is_tensordict(params):
+            own = {slot.path: slot for slot in slots_of(network) if slot.registered}
+            yield [(own[leaf.path], leaf) for leaf in slots_of(params) if leaf.path in own]

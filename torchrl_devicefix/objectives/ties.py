@@ -1,0 +1,206 @@
+"""Finding the slots of a loss that hold one tensor, and making them hold one again.
+
+Ties are read off the tensors and the layout of the loss when they are needed. Nothing is recorded on the
+instance, so a loss that was built or pickled without the plugin is treated like any other.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+import torch
+from torch import nn
+from torch.nn.parameter import is_lazy
+
+from torchrl_devicefix.objectives.slots import Slot, functional_pairs, nodes, slots_of, tensordicts_of
+
+
+@dataclass(eq=False)
+class Tie:
+    """Slots over the same memory, with the tensors that they held when the tie was found.
+
+    The first slot leads. Another holds the same object, a detached alias, or an expansion over the members of an
+    ensemble.
+    """
+
+    held: dict[Slot, torch.Tensor] = field(default_factory=dict)
+
+    @property
+    def leader(self) -> Slot:
+        return next(iter(self.held))
+
+    @property
+    def tensor(self) -> torch.Tensor:
+        return self.held[self.leader]
+
+    @property
+    def saved(self) -> bool:
+        return any(slot.saved for slot in self.held)
+
+    @property
+    def registered(self) -> bool:
+        return any(slot.registered for slot in self.held)
+
+    def restore(self) -> None:
+        """Derive every follower from what the leading slot holds now."""
+        lead = self.leader.get()
+        successors = {id(self.tensor): lead}
+        for slot, old in self.held.items():
+            current = slot.get()
+            if id(old) not in successors:
+                intact = aliases(current, lead) and not _carries_gradient(old)
+                successors[id(old)] = current if intact else derive(lead, old, expanded=old.ndim > self.tensor.ndim)
+            if current is not successors[id(old)]:
+                slot.set(successors[id(old)])
+
+
+def derive(lead: torch.Tensor, like: torch.Tensor, expanded: bool) -> torch.Tensor:
+    """A view of ``lead`` of the kind that ``like`` is."""
+    with torch.inference_mode(False), torch.enable_grad():
+        view = lead if _carries_gradient(like) else lead.data
+        view = view.expand(like.shape[0], *view.shape) if expanded else view
+    return nn.Parameter(view, like.requires_grad) if isinstance(like, nn.Parameter) else view
+
+
+def _carries_gradient(tensor: torch.Tensor) -> bool:
+    """True of the trunk of a list of critics, whose expansion passes gradients on to the one Parameter."""
+    return tensor.requires_grad and not isinstance(tensor, nn.Parameter)
+
+
+def _memory(tensor: torch.Tensor, skipped_dims: int = 0) -> Hashable:
+    plain = type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout == torch.strided and not tensor.is_nested
+    if not plain or tensor.numel() == 0 or not torch._C._has_storage(tensor):
+        return id(tensor)
+    layout = zip(tensor.shape[skipped_dims:], tensor.stride()[skipped_dims:], strict=True)
+    steps = tuple((size, stride if size > 1 else 0) for size, stride in layout)
+    return tensor.untyped_storage()._cdata, tensor.storage_offset(), steps, tensor.dtype
+
+
+def _repeats(tensor: torch.Tensor) -> bool:
+    """Whether the tensor could be the expansion of one with a dimension less."""
+    return _memory(tensor) != id(tensor) and tensor.ndim > 0 and (tensor.shape[0] == 1 or tensor.stride(0) == 0)
+
+
+def aliases(follower: torch.Tensor, lead: torch.Tensor) -> bool:
+    return _memory(lead) == _memory(follower) or (_repeats(follower) and _memory(lead) == _memory(follower, 1))
+
+
+def _rank(slot: Slot) -> tuple[int, bool, bool, bool]:
+    # A network's own slot leads, because it is the one that other losses over the same network see.
+    tensor = slot.get()
+    return tensor.ndim, not isinstance(tensor, nn.Parameter), not slot.owned, slot.registered
+
+
+def find_ties(loss: nn.Module) -> list[Tie]:
+    """Group the slots of a loss by memory. A tensor that is held once is a tie of one slot."""
+    ties: dict[Hashable, Tie] = {}
+    for slot in sorted(slots_of(loss), key=_rank):
+        tensor = slot.get()
+        expands = _repeats(tensor) and _memory(tensor, 1) in ties
+        ties.setdefault(_memory(tensor, int(expands)), Tie()).held[slot] = tensor
+    return [tie for tie in ties.values() if any(slot.owned for slot in tie.held)]
+
+
+def by_tensor(ties: list[Tie]) -> dict[int, Tie]:
+    return {id(tensor): tie for tie in ties for tensor in tie.held.values()}
+
+
+def restore(loss: nn.Module, ties: list[Tie]) -> None:
+    """Restore each tie, and drop what was computed from the tensors that the slots held before."""
+    for tie in ties:
+        tie.restore()
+    loss._erase_cache()  # type: ignore[operator]
+    for tensordict in tensordicts_of([slot for tie in ties for slot in tie.held]):
+        for node in nodes(tensordict):
+            node._erase_cache()
+        if tensordict.device is not None and not tensordict._check_device(raise_exception=False):
+            tensordict.auto_device_()
+
+
+def mended_ties(loss: nn.Module) -> list[Tie]:
+    """Tie each network to its ``<name>_params`` again where the two came apart, and return all ties.
+
+    That happens when a network is moved by itself, or by another loss that shares it.
+    """
+    ties = find_ties(loss)
+    tie_of = by_tensor(ties)
+    mended = False
+    for pairs in functional_pairs(loss):
+        in_ensemble = any(leaf.owner.batch_dims for _, leaf in pairs)
+        for lead, stale in _broken_pairs(pairs):
+            source, old = lead.get(), stale.get()
+            both_parameters = isinstance(source, nn.Parameter) and isinstance(old, nn.Parameter)
+            new = source if both_parameters else derive(source, old, expanded=in_ensemble)
+            stale.set(new)
+            if tie := tie_of.get(id(old)):
+                _hand_over(tie, old, new)
+            mended = True
+    if mended:
+        restore(loss, ties := find_ties(loss))
+    return ties
+
+
+def _hand_over(tie: Tie, old: torch.Tensor, new: torch.Tensor) -> None:
+    """Let the other holders of a replaced tensor follow its successor."""
+    for slot, held in tie.held.items():
+        if slot.get() is not held:
+            continue
+        if held is old:
+            slot.set(new)
+        elif not isinstance(held, nn.Parameter) and not _carries_gradient(held) and held.ndim >= old.ndim:
+            slot.set(derive(new, held, expanded=held.ndim > old.ndim))
+
+
+def is_template(own: Slot, leaf: Slot) -> bool:
+    """Whether an ensemble has members of its own here, so that the network's tensor only lends its shape."""
+    if leaf.owner.batch_dims == 0:
+        return False
+    tensor = leaf.get()
+    if isinstance(own.get(), nn.Parameter):
+        return isinstance(tensor, nn.Parameter)
+    return not (_repeats(tensor) and tensor.shape[0] > 1)
+
+
+def _broken_pairs(pairs: list[tuple[Slot, Slot]]) -> list[tuple[Slot, Slot]]:
+    """The leading and the stale slot of each pair that should share memory and does not."""
+    weights = [own.get() for own, _ in pairs if isinstance(own.get(), nn.Parameter)]
+    broken = []
+    for own, leaf in pairs:
+        ours, theirs = own.get(), leaf.get()
+        if is_template(own, leaf) or is_lazy(ours) or is_lazy(theirs):
+            continue
+        if aliases(theirs, ours) and (theirs is ours or not isinstance(theirs, nn.Parameter)):
+            continue
+        if leaf.owner.batch_dims or (isinstance(ours, nn.Parameter) and not isinstance(theirs, nn.Parameter)):
+            if not ours.is_meta or theirs.is_meta:
+                broken.append((own, leaf))
+        elif _were_set_apart(ours, theirs):
+            return []
+        else:
+            broken.append((own, leaf) if _network_leads(ours, theirs, weights) else (leaf, own))
+    return broken
+
+
+def _place(tensor: torch.Tensor) -> tuple[torch.device, torch.dtype]:
+    return tensor.device, tensor.dtype
+
+
+def _were_set_apart(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
+    """No move explains two tensors of another kind or shape, or two Parameters in one place with other values."""
+    if isinstance(ours, nn.Parameter) != isinstance(theirs, nn.Parameter) or ours.shape != theirs.shape:
+        return True
+    comparable = isinstance(ours, nn.Parameter) and _place(ours) == _place(theirs) and not ours.is_meta
+    return comparable and not aliases(theirs, ours) and not torch.equal(ours, theirs)
+
+
+def _network_leads(ours: torch.Tensor, theirs: torch.Tensor, weights: list[torch.Tensor]) -> bool:
+    """The side that has values leads, and then the side that moved along with the weights."""
+    if _place(ours) == _place(theirs):  # the buffers that the loss trained with are the ones that it saves
+        return isinstance(ours, nn.Parameter)
+    weight = weights[0] if weights else ours
+
+    def standing(tensor: torch.Tensor) -> tuple[bool, bool, bool]:
+        return not tensor.is_meta, tensor.device == weight.device, tensor.dtype == weight.dtype
+
+    return standing(ours) >= standing(theirs)
