@@ -17,4 +17,34 @@ FIXES: tuple[Fix, ...] = (
         source="collectors.devices",
         after=_AFTER,
     ),
+    Fix(
+        "collectors.resume",
+        "A resumed collector replays its first episodes and mixes the frames of two; a failed load changes it.",
+        source="collectors.resume",
+        after=_AFTER,
+    ),
+    Fix(
+        "collectors.fast_rollout",
+        "A collector spends much of a step on bookkeeping, and copies each entry to the policy's device by itself.",
+        source="collectors.fast_rollout",
+        after=_AFTER,
+    ),
+    Fix(
+        "collectors.weights",
+        "update_policy_weights_ fails on a module or a dict, and ignores weights_dict.",
+        source="collectors.weights",
+        after=_AFTER,
+    ),
+    Fix(
+        "collectors.workers",
+        "A multi-process collector cannot store on an accelerator other than CUDA, nor find its policy there.",
+        source="collectors.multi_devices",
+        after=_AFTER,
+    ),
+    Fix(
+        "collectors.resume_workers",
+        "A state that does not fit kills a collector's workers, and saving a running asynchronous one stalls it.",
+        source="collectors.multi_resume",
+        after=_AFTER,
+    ),
 )

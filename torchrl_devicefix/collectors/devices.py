@@ -13,7 +13,7 @@ from torchrl.envs.common import _do_nothing
 from torchrl.modules import RandomPolicy
 
 from torchrl_devicefix.placement.devices import CPU, is_accelerator
-from torchrl_devicefix.placement.waiting import devices_in, spec_devices, wait_for_copies
+from torchrl_devicefix.placement.whereabouts import devices_in, spec_devices, wait_for_copies, weights_device
 from torchrl_devicefix.swap import Upstream, adds, fix
 
 TRAJ_IDS = ("collector", "traj_ids")
@@ -33,15 +33,6 @@ def _waiter(name: str, destination: str) -> property:
 
 def _wait_for_carrier(collector: Any, destination: torch.device | None) -> None:
     wait_for_copies(devices_in(collector._carrier), destination)
-
-
-def weights_device(policy: object) -> torch.device | None:
-    """The one device of a policy's parameters. Buffers count only off the CPU, where none lands by default."""
-    if not isinstance(policy, torch.nn.Module):
-        return None
-    devices = {parameter.device for parameter in policy.parameters()}
-    devices = devices or {buffer.device for buffer in policy.buffers()} - {CPU}
-    return devices.pop() if len(devices) == 1 and torch.device("meta") not in devices else None
 
 
 class CollectorDevices(Collector):

@@ -11,7 +11,7 @@ from tensordict import TensorDictBase
 from torchrl.envs import EnvBase, common
 
 from torchrl_devicefix.placement.devices import CPU, is_accelerator, wait_for
-from torchrl_devicefix.placement.waiting import spec_devices
+from torchrl_devicefix.placement.whereabouts import spec_devices
 from torchrl_devicefix.swap import Upstream, fix, fix_function
 
 

@@ -1,4 +1,4 @@
-"""Waiting for the non-blocking copies that upstream starts, on any accelerator."""
+"""Where data, an env and a policy are, and waiting for non-blocking copies between them."""
 
 from __future__ import annotations
 
@@ -37,3 +37,12 @@ def spec_devices(env: Any) -> set[torch.device]:
     """Where an env keeps its data, which one without a ``device`` tells only through its specs."""
     specs = (*env.input_spec.values(True, True), *env.output_spec.values(True, True))
     return {spec.device or CPU for spec in specs if spec is not None}
+
+
+def weights_device(policy: object) -> torch.device | None:
+    """The one device of a policy's parameters. Buffers count only off the CPU, where none lands by default."""
+    if not isinstance(policy, torch.nn.Module):
+        return None
+    devices = {parameter.device for parameter in policy.parameters()}
+    devices = devices or {buffer.device for buffer in policy.buffers()} - {CPU}
+    return devices.pop() if len(devices) == 1 and torch.device("meta") not in devices else None

@@ -1,0 +1,74 @@
+"""Multi-process collectors with an accelerator whose memory cannot be shared between processes.
+
+Their workers store on the CPU, and the main process moves each batch on.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torchrl.collectors import MultiAsyncCollector, MultiCollector, MultiSyncCollector
+
+from torchrl_devicefix.placement.devices import CPU, is_accelerator
+from torchrl_devicefix.placement.shadowing import shadowed
+from torchrl_devicefix.placement.whereabouts import weights_device
+from torchrl_devicefix.swap import Upstream, fix
+
+FIX = "collectors.workers"
+
+
+class MultiCollectorDevices(MultiCollector):
+    @fix(FIX)
+    def _run_processes(self, upstream: Upstream) -> None:
+        # Such weights reach the workers through the host, so the workers cannot tell where they belong.
+        if _is_private(home := weights_device(self.policy)):
+            self.policy_device = tuple(device or home for device in self.policy_device)
+        stores = []
+        for store, *others in zip(self.storing_device, self.policy_device, self.env_device, strict=True):
+            stores.append(CPU if any(map(_is_private, others if store is None else [store])) else store)
+        with shadowed(self, storing_device=tuple(stores)):
+            upstream()
+
+
+class MultiSyncCollectorDevices(MultiSyncCollector):
+    @fix(FIX)
+    def iterator(self, upstream: Upstream) -> Iterator[TensorDictBase]:
+        device, *others = set(self.storing_device)
+        # Batches from different devices meet on the CPU.
+        return upstream() if others or not _is_private(device) else _moved_batches(self, upstream(), device)
+
+
+class MultiAsyncCollectorDevices(MultiAsyncCollector):
+    @fix(FIX)
+    def _get_from_queue(self, upstream: Upstream, timeout: float | None = None) -> tuple[int, int, TensorDictBase]:
+        worker, count, batch = upstream(timeout=timeout)
+        device = self.storing_device[worker]
+        if batch is not None and _is_private(device):
+            batch = batch.to(device, non_blocking=False)
+        elif batch is not None and device is None and None in self._postproc_per_device:
+            self._postproc_per_device.setdefault(batch.device, self._postproc_per_device[None])
+        return worker, count, batch
+
+
+def _is_private(device: torch.device | None) -> bool:
+    return device is not None and is_accelerator(device) and device.type != "cuda"
+
+
+def _moved_batches(collector: Any, batches: Iterator[TensorDictBase], device: torch.device) -> Iterator[TensorDictBase]:
+    def move_first(batch: TensorDictBase) -> TensorDictBase:
+        batch = batch.to(device, non_blocking=False)
+        if not postproc:
+            return batch
+        return (postproc.to(device) if hasattr(postproc, "to") else postproc)(batch)
+
+    while True:
+        postproc = collector.postproc
+        with shadowed(collector, postproc=move_first):
+            try:
+                batch = next(batches)
+            except StopIteration:
+                return
+        yield batch

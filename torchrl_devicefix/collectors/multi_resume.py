@@ -1,0 +1,95 @@
+"""Saving and loading a multi-process collector. Each worker's Collector keeps its own running episodes."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from tensordict import TensorDictBase
+from torchrl.collectors import MultiAsyncCollector, MultiCollector, MultiSyncCollector
+
+from torchrl_devicefix.collectors import record as records
+from torchrl_devicefix.collectors import unfinished
+from torchrl_devicefix.collectors.resume import COUNTERS
+from torchrl_devicefix.placement.host_state import copy_state
+from torchrl_devicefix.placement.shadowing import shadowed
+from torchrl_devicefix.swap import Upstream, fix
+
+FIX = "collectors.resume_workers"
+
+
+class MultiCollectorResume(MultiCollector):
+    @fix(FIX)
+    def state_dict(self, upstream: Upstream) -> OrderedDict:
+        with _interrupting_workers(self, keep_batch=True):
+            state = upstream()
+        # An asynchronous worker is a batch ahead, so what the main process holds of its trajectory would have a gap.
+        if isinstance(self, MultiSyncCollector) and (trajectories := unfinished.save(self)) is not None:
+            state[records.KEY] = records.pack({"trajectories": trajectories})
+        return state
+
+    @fix(FIX)
+    def load_state_dict(self, upstream: Upstream, state_dict: OrderedDict) -> None:
+        names = [f"worker{index}" for index in range(self.num_workers)]
+        record = records.read(state_dict, (*names, *COUNTERS))
+        if f"worker{self.num_workers}" in state_dict:
+            raise ValueError(f"The collector's state is of more workers than the {self.num_workers} here.")
+        worker_records = [records.read(state_dict[name], COUNTERS) for name in names]
+        with _interrupting_workers(self, keep_batch=False):
+            with shadowed(self, running=False):
+                before = self.state_dict()
+            failures = _load_workers(self, state_dict, range(self.num_workers))
+            if failures:
+                _load_workers(self, before, [index for index in range(self.num_workers) if index not in failures])
+                index, error = next(iter(failures.items()))
+                raise ValueError(f"Worker {index} cannot load its state, so nothing was loaded: {error}") from error
+            with shadowed(self, num_workers=0):  # what is left are the counters
+                upstream({key: value for key, value in state_dict.items() if key != "traj_pool"})
+        self._flush_trajectory_assembly()
+        exact = all(own is not None and own["carrier"] is not None for own in worker_records)
+        unfinished.load(self, record["trajectories"] if record and exact else None)
+
+
+class MultiSyncCollectorResume(MultiSyncCollector):
+    @fix(FIX)
+    def iterator(self, upstream: Upstream) -> Iterator[TensorDictBase]:
+        for batch in upstream():
+            unfinished.hand_back(self, None if batch is None else batch.device)
+            yield batch
+
+
+def _load_workers(collector: Any, state: Mapping[str, Any], indices: Any) -> dict[int, Exception]:
+    """Use the one message whose failure a worker survives."""
+    if state.get("traj_pool") is not None:
+        collector._traj_pool.load_state_dict(state["traj_pool"])
+    for index in indices:
+        # A worker's reply leaves out an empty dict.
+        own = {"env_state_dict": {}, **copy_state(state[f"worker{index}"])}
+        collector.pipes[index].send((("load_state_dict", (own,), {}), "cascade_execute"))
+    replies = {index: collector._recv_and_check(collector.pipes[index], worker_idx=index)[0] for index in indices}
+    return {index: reply for index, reply in replies.items() if isinstance(reply, Exception)}
+
+
+@contextlib.contextmanager
+def _interrupting_workers(collector: Any, keep_batch: bool) -> Iterator[None]:
+    """A message makes an asynchronous worker drop the batch it is on and wait for an order that would never come."""
+    try:
+        yield
+    finally:
+        if isinstance(collector, MultiAsyncCollector) and collector.running and not collector.closed:
+            _set_workers_going(collector, keep_batch)
+
+
+def _set_workers_going(collector: Any, keep_batch: bool) -> None:
+    idle = set(range(collector.num_workers))
+    if collector.queue_out.full():  # it holds one batch, whose worker gets its next order when that is taken
+        if keep_batch:
+            collector.queue_out.put(delivered := collector.queue_out.get())
+            idle.remove(delivered[0] if isinstance(delivered[0], int) else delivered[0][1])
+        else:
+            collector._get_from_queue()
+    order = "continue_random" if collector._should_use_random_frames() else "continue"
+    for index in idle:
+        collector.pipes[index].send((index, order))

@@ -1,0 +1,78 @@
+"""Moving the data of one step between the policy, the env and the storage with as few copies as can be."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+
+_LARGEST_PACKED_BYTES = 1 << 20  # a larger tensor gains nothing from sharing a copy's latency
+
+
+class StepMover:
+    """Copies each tensor of one step to a device at most once, and the small ones together.
+
+    It keeps the sources alive, those of copies that nobody has waited for too.
+    """
+
+    def __init__(self) -> None:
+        self._copies: dict[tuple[int, torch.device], torch.Tensor] = {}
+        self._sources: list[torch.Tensor] = []
+
+    def move(self, data: TensorDictBase, device: torch.device, wait: bool = True) -> TensorDictBase:
+        """``data.to(device)``. Turn ``wait`` off only for an upload that a download will follow."""
+        if data.device == device:
+            return data
+        by_source: defaultdict[torch.device, list[torch.Tensor]] = defaultdict(list)
+        if not self._find_strays(data, device, by_source):
+            return data.to(device, non_blocking=False)
+        for source, tensors in by_source.items():
+            self._copy(tensors, device, non_blocking=not wait and source.type == "cpu")
+        return self._rebuild(data, device)
+
+    def _find_strays(
+        self, data: TensorDictBase, device: torch.device, by_source: defaultdict[torch.device, list[torch.Tensor]]
+    ) -> bool:
+        """Collect what has to be copied. Returns false if ``data`` holds anything but plain tensors and tensordicts."""
+        if type(data) is not TensorDict:
+            return False
+        for value in data._tensordict.values():
+            if type(value) is not torch.Tensor:
+                if not self._find_strays(value, device, by_source):
+                    return False
+            elif value.device != device and (id(value), device) not in self._copies:
+                by_source[value.device].append(value)
+        return True
+
+    def _copy(self, tensors: list[torch.Tensor], device: torch.device, non_blocking: bool) -> None:
+        small: defaultdict[torch.dtype, list[torch.Tensor]] = defaultdict(list)
+        for tensor in tensors:
+            if len(tensors) > 1 and _is_packable(tensor):
+                small[tensor.dtype].append(tensor)
+            else:
+                self._copies[id(tensor), device] = tensor.to(device, non_blocking=non_blocking)
+        self._sources += tensors
+        if not small:
+            return
+        groups = sorted(small.values(), key=lambda group: -group[0].itemsize)  # keeps each group aligned
+        rows = [torch.cat([tensor.reshape(-1) for tensor in group]).view(torch.uint8) for group in groups]
+        self._sources.append(packed := torch.cat(rows) if len(rows) > 1 else rows[0])
+        arrived = packed.to(device, non_blocking=non_blocking).split_with_sizes([len(row) for row in rows])
+        for group, row in zip(groups, arrived, strict=True):
+            pieces = row.view(group[0].dtype).split_with_sizes([tensor.numel() for tensor in group])
+            for tensor, piece in zip(group, pieces, strict=True):
+                self._copies[id(tensor), device] = piece if tensor.ndim == 1 else piece.view(tensor.shape)
+
+    def _rebuild(self, data: TensorDictBase, device: torch.device) -> TensorDictBase:
+        entries = {
+            key: self._copies.get((id(value), device), value)
+            if type(value) is torch.Tensor
+            else self._rebuild(value, device)
+            for key, value in data._tensordict.items()
+        }
+        return TensorDict._new_unsafe(entries, data.batch_size, device, data._maybe_names(), nested=False)
+
+
+def _is_packable(tensor: torch.Tensor) -> bool:
+    return tensor.layout is torch.strided and not tensor.is_nested and 0 < tensor.nbytes <= _LARGEST_PACKED_BYTES

@@ -1,0 +1,71 @@
+"""Copies of state that no later step changes and that load on any machine."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from tensordict import LazyStackedTensorDict, NonTensorData, NonTensorStack, TensorDict, TensorDictBase
+
+from torchrl_devicefix.placement.devices import CPU, is_accelerator
+
+
+def copy_state(state: Any, device: torch.device | None = CPU) -> Any:
+    """Copy the containers and tensors of a state dict to ``device``, or each on its own device if that is ``None``."""
+    if isinstance(state, torch.Tensor):
+        if torch.nn.parameter.is_lazy(state) or state.is_meta:
+            return state
+        return state.detach().to(device or state.device, copy=True)
+    if isinstance(state, dict):
+        copied = copy.copy(state)  # keeps a state dict's _metadata
+        copied.update((key, copy_state(value, device)) for key, value in state.items())
+        return copied
+    if type(state) in (list, tuple):
+        return type(state)(copy_state(value, device) for value in state)
+    return state
+
+
+def encode_tensordict(data: Any) -> Any:
+    """Turn a tensordict into dicts and host tensors, which ``torch.load(weights_only=True)`` accepts."""
+    if isinstance(data, torch.Tensor):
+        return copy_state(data)
+    if isinstance(data, NonTensorData):
+        return {"value": data.data, "batch_size": list(data.batch_size)}
+    if isinstance(data, LazyStackedTensorDict):
+        rows = [encode_tensordict(row) for row in data.tensordicts]
+        return {"rows": rows, "dim": data.stack_dim, "non_tensor": isinstance(data, NonTensorStack)}
+    entries = {key: encode_tensordict(value) for key, value in data.items()}
+    return {"entries": entries, "batch_size": list(data.batch_size), "names": data._maybe_names()}
+
+
+def decode_tensordict(encoded: Any) -> TensorDictBase:
+    if isinstance(encoded, torch.Tensor):
+        return encoded.clone()
+    if "value" in encoded:
+        return NonTensorData(encoded["value"], batch_size=encoded["batch_size"])
+    if "rows" in encoded:
+        stack = NonTensorStack if encoded["non_tensor"] else LazyStackedTensorDict
+        return stack(*map(decode_tensordict, encoded["rows"]), stack_dim=encoded["dim"])
+    entries = {key: decode_tensordict(value) for key, value in encoded["entries"].items()}
+    return TensorDict(entries, encoded["batch_size"], names=encoded["names"])
+
+
+def random_streams(devices: Iterable[torch.device | None]) -> dict[str, torch.Tensor]:
+    """The state of torch's default generators on the CPU and on those of ``devices`` that are accelerators."""
+    states = {"cpu": torch.get_rng_state()}
+    for device in devices:
+        if device is not None and is_accelerator(device):
+            backend = torch.get_device_module(device)
+            if hasattr(backend, "get_rng_state"):
+                states[str(device)] = backend.get_rng_state(device).cpu()
+    return states
+
+
+def set_random_streams(states: Mapping[str, torch.Tensor], devices: Iterable[torch.device | None]) -> None:
+    """Undo ``random_streams``. The stream of a device that is not among ``devices`` is left out."""
+    for device in devices:
+        if is_accelerator(device) and str(device) in states:
+            torch.get_device_module(device).set_rng_state(states[str(device)].cpu(), device)
+    torch.set_rng_state(states["cpu"].cpu())

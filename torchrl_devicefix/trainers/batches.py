@@ -1,0 +1,43 @@
+"""A trainer brings each batch to the networks that read it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tensordict import TensorDictBase
+from torchrl import trainers
+
+from torchrl_devicefix.placement.devices import device_of, is_accelerator
+from torchrl_devicefix.placement.whereabouts import devices_in, weights_device
+from torchrl_devicefix.swap import Upstream, fix
+
+FIX = "trainers.batches"
+
+
+class TrainerBatches(trainers.Trainer):
+    @fix(FIX)
+    def _process_optim_batch_hook(self, upstream: Upstream, batch: TensorDictBase) -> TensorDictBase:
+        return _brought_to(self.loss_module, upstream(batch))
+
+
+class ValueEstimatorHook(trainers.trainers.ValueEstimatorHook):
+    """A ``ValueEstimatorHook`` that brings the batch to its estimator's device."""
+
+    @fix(FIX)
+    def __call__(self, upstream: Upstream, batch: TensorDictBase | None) -> TensorDictBase | None:
+        moved = _brought_to(self.value_estimator, batch)
+        estimated = upstream(moved)
+        if moved is not batch and estimated is moved:  # the logging hooks read the estimates from the collected batch
+            new = [key for key in estimated.keys(True, True) if key not in batch.keys(True, True)]  # type: ignore[union-attr]
+            batch.update(estimated.select(*new))  # type: ignore[union-attr]
+        return estimated
+
+
+def _brought_to(module: object, batch: Any) -> Any:
+    """Leaves alone a module that is spread over devices, which has to place its inputs itself."""
+    if not isinstance(batch, TensorDictBase):
+        return batch
+    devices = devices_in(batch) | {device_of(module)}
+    if len(devices) == 1 or not any(map(is_accelerator, devices)) or (device := weights_device(module)) is None:
+        return batch
+    return batch.to(device, non_blocking=False)
