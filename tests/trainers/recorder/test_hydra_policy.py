@@ -109,6 +109,8 @@ def test_a_script_that_builds_the_parts_one_by_one(route):
     cfg = config(**{"trainer.hooks": None})
     trainer, hook = instantiate(cfg.trainer), instantiate(cfg.recorder)
     hook.register(trainer) if route == "register" else trainer.register_op("post_steps_log", hook)
+    trainer.optim_steps_per_batch = 0
+    trainer.train()
     assert hook.policy_exploration is trainer.loss_module.actor_network
 
 

@@ -9,7 +9,7 @@ from torchrl.envs import EnvBase
 from torchrl.trainers import LogValidationReward
 
 from torchrl_devicefix.placement.batched import batched_base
-from torchrl_devicefix.trainers.recorder.isolation import process_state_kept
+from torchrl_devicefix.placement.process_state import process_state_kept
 
 # Closed envs, each with the state of the workers that ended with it. Recorders may share an env.
 _closed: weakref.WeakKeyDictionary[EnvBase, Any] = weakref.WeakKeyDictionary()

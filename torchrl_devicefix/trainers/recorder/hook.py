@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from torchrl.trainers import LogValidationReward as _Stock
 
 import torchrl_devicefix
 from torchrl_devicefix.placement.devices import device_of
+from torchrl_devicefix.placement.process_state import process_state_kept
 from torchrl_devicefix.swap import Upstream, fix
 from torchrl_devicefix.trainers.recorder.environment import (
     check_environment,
@@ -24,7 +25,7 @@ from torchrl_devicefix.trainers.recorder.environment import (
     open_environment,
 )
 from torchrl_devicefix.trainers.recorder.hydra_policy import copies_made_by_hydra, trained_policy
-from torchrl_devicefix.trainers.recorder.isolation import evaluating, process_state_kept
+from torchrl_devicefix.trainers.recorder.isolation import evaluating
 from torchrl_devicefix.trainers.recorder.rollouts import env_stand_in
 
 
@@ -75,7 +76,8 @@ class _Evaluation(_Stock):
     def register(self, upstream: Upstream, trainer: torchrl.trainers.Trainer, name: str = "recorder") -> None:
         check_environment(self.environment)
         upstream(trainer, name)
-        _close_after_training(self, trainer)
+        # For a trainer without the swap. Queued late, so that the user's own shutdown hooks can still evaluate.
+        trainer.register_op("setup", lambda: trainer.register_op("shutdown", lambda: close_environment(self)))
 
 
 class _Deterministic(_Stock):
@@ -117,19 +119,34 @@ Recorder = LogValidationReward
 class _Trainer(torchrl.trainers.Trainer):
     """Scripts and torchrl's ``make_trainer`` also add the recorder with ``register_op``, past its ``register``."""
 
-    @fix("recorder.evaluation")
-    def register_op(self, upstream: Upstream, dest: str, op: Any, **kwargs: Any) -> None:
-        upstream(dest, op, **kwargs)
-        if isinstance(op, _Stock):
-            _close_after_training(op, self)
-
-
-class _HydraTrainer(torchrl.trainers.Trainer):
     @fix("recorder.hydra_policy")
-    def register_op(self, upstream: Upstream, dest: str, op: Any, **kwargs: Any) -> None:
-        upstream(dest, op, **kwargs)
-        if isinstance(op, _Stock):
-            _replace_copies(op, self)
+    def _setup_hook(self, upstream: Upstream) -> None:
+        for recorder in _recorders(self):
+            _replace_copies(recorder, self)
+        upstream()
+
+    @fix("recorder.evaluation")
+    def _shutdown_hook(self, upstream: Upstream) -> None:
+        with _closing_recorders(self):
+            upstream()
+
+    @fix("recorder.evaluation")
+    def shutdown(self, upstream: Upstream) -> None:
+        with _closing_recorders(self):
+            upstream()
+
+
+def _recorders(trainer: torchrl.trainers.Trainer) -> list[_Stock]:
+    stages = [ops for name, ops in vars(trainer).items() if name.endswith("_ops") and isinstance(ops, list)]
+    hooks = [getattr(op, "__wrapped__", op) for ops in stages for op, _ in ops]
+    return [hook for hook in hooks if isinstance(hook, _Stock)]
+
+
+def _closing_recorders(trainer: torchrl.trainers.Trainer) -> ExitStack:
+    stack = ExitStack()
+    for recorder in _recorders(trainer):
+        stack.callback(close_environment, recorder)
+    return stack
 
 
 @contextmanager
@@ -150,11 +167,6 @@ def _opened(recorder: _Stock) -> Iterator[EnvBase]:
     finally:
         if was_closed:
             close_environment(recorder)
-
-
-def _close_after_training(recorder: _Stock, trainer: torchrl.trainers.Trainer) -> None:
-    # Queued when training starts, so that the user's own shutdown hooks come first and can still evaluate.
-    trainer.register_op("setup", lambda: trainer.register_op("shutdown", lambda: close_environment(recorder)))
 
 
 def _replace_copies(recorder: _Stock, trainer: torchrl.trainers.Trainer) -> None:

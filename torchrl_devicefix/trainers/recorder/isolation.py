@@ -5,32 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-import torch
 from torch import nn
-from torchrl.checkpoint import GlobalRNGState
 from torchrl.envs import EnvBase, ParallelEnv, SerialEnv, VecNorm, VecNormV2
 
 from torchrl_devicefix.placement.batched import batched_base, call_in_workers
-from torchrl_devicefix.placement.devices import is_accelerator
 
 _held_in_this_worker: list[ExitStack] = []
-
-
-@contextmanager
-def process_state_kept(*devices: torch.device | None) -> Iterator[None]:
-    """Put back the random streams of Python, NumPy, torch and the given devices, and torch's thread count.
-
-    Starting or closing a ParallelEnv changes the thread count, and with it the speed and the rounding of training.
-    """
-    with ExitStack() as undo:
-        streams = GlobalRNGState()
-        undo.callback(streams.load_state_dict, streams.state_dict())
-        for device in filter(is_accelerator, set(devices)):
-            backend = torch.get_device_module(device)
-            if hasattr(backend, "get_rng_state"):
-                undo.callback(backend.set_rng_state, backend.get_rng_state(device), device)
-        undo.callback(_set_thread_count, torch.get_num_threads())
-        yield
 
 
 @contextmanager
@@ -49,11 +29,6 @@ def evaluating(subject: object) -> Iterator[None]:
             call_in_workers(batched, _start_evaluating)
             undo.callback(_release_workers, batched)
         yield
-
-
-def _set_thread_count(count: int) -> None:
-    if torch.get_num_threads() != count:
-        torch.set_num_threads(count)
 
 
 @contextmanager
