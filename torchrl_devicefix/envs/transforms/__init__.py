@@ -21,5 +21,20 @@ FIXES = (
         "time_max_pool",
         "TimeMaxPool cannot be saved, loaded or deep-copied before its first reset, and its clones share its frames.",
     ),
+    _fix(
+        "transforms.loc_and_scale",
+        "normalization",
+        "ObservationNorm and ActionScaling cannot be saved, loaded or deep-copied until they are initialised.",
+    ),
+    _fix(
+        "transforms.vecnorm",
+        "vecnorm",
+        "The statistics of VecNorm and VecNormV2 stay behind on env.to(), and a load ties them to the source's.",
+    ),
+    _fix(
+        "transforms.rnd",
+        "normalization",
+        "RNDTransform loads its statistics onto the checkpoint's device, and refuses state from before its first step.",
+    ),
     _fix("transforms.failed_load", "rollback", "A load that fails leaves some transforms loaded and others not."),
 )

@@ -60,7 +60,7 @@ class _StackingCatFrames(torchrl.envs.CatFrames):
         def flat(key: Any) -> NestedKey:
             return ("next", names[_root(key)]) if _is_next(key) else names[key]
 
-        twin = object.__new__(type(self))  # sampling threads share `self`
+        twin: Any = object.__new__(type(self))  # sampling threads share `self`
         vars(twin).update(vars(self), _in_keys=[*map(flat, self.in_keys)], _out_keys=[*map(flat, self.out_keys)])
         inputs = tensordict.select(("next", self.done_key), strict=False).copy()
         for key in self.in_keys:

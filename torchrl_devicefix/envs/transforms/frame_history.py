@@ -104,7 +104,7 @@ def clone(transform: Any, upstream: Upstream, history: History) -> Any:
     if any(True for _ in calling_instances(Compose, "_rebuild_up_to")):
         # This clone is part of a later transform's `parent`. FrameSkipTransform and NoopResetEnv step that parent,
         # and those frames belong to the same episode.
-        vars(twin)["_buffers"] = transform._buffers
+        twin._buffers = transform._buffers
         return twin
     for name in history.keys:
         buffer = transform._buffers[name]
@@ -146,9 +146,7 @@ def _buffer_from(saved: Tensor, note: Mapping[str, Any], transform: Any, history
     if note.get("length", history.length) != history.length:
         raise _MisfitError(f"the state holds {note['length']} frames, but this {kind} keeps {history.length}.")
     if saved_input is None:
-        raise _MisfitError(
-            f"a saved buffer of shape {tuple(saved.shape)} is not the {history.length} frames of {kind}."
-        )
+        raise _MisfitError(f"a saved buffer of shape {tuple(saved.shape)} cannot hold {history.length} frames.")
 
     if not is_lazy(own):
         own_input, like = history.input_shape(own), own

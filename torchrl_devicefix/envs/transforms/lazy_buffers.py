@@ -20,7 +20,7 @@ _PLACES = "_lazy_buffer_places_v1"
 
 
 def lazy_like(tensor: Tensor) -> Any:
-    return nn.UninitializedBuffer(device=tensor.device, dtype=tensor.dtype)
+    return nn.UninitializedBuffer(device=tensor.device, dtype=tensor.dtype)  # type: ignore[call-arg]
 
 
 def holds_nothing(saved: Tensor) -> bool:

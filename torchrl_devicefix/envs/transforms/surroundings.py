@@ -25,7 +25,7 @@ def input_spec(transform: Any, key: NestedKey) -> TensorSpec | None:
         return None
     try:
         return transform.parent.full_observation_spec.get(key, None)
-    except RuntimeError:  # an earlier ObservationNorm has no statistics yet
+    except (RuntimeError, IndexError):  # an earlier ObservationNorm has no statistics yet, or Composes are nested
         return None
 
 
@@ -48,7 +48,7 @@ def flatten(transform: Any) -> list[Any]:
     return [transform]
 
 
-def forget_derived(transform: Any) -> None:
-    """Drop the env's cached specs and parents, which were computed from the transform's former state."""
+def forget_derived(transform: Any, *, specs: bool = True) -> None:
+    """Drop what the env computed from the transform's former state: the parents of its transforms, and its specs."""
     if (env := env_of(transform)) is not None:
-        env.empty_cache()
+        (env if specs else env.transform).empty_cache()

@@ -1,0 +1,79 @@
+"""ObservationNorm and ActionScaling, whose ``loc`` and ``scale`` may come later, and RNDTransform's statistics."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torchrl.envs.transforms
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+from torchrl.envs.transforms.rnd import RunningMeanStd
+
+from torchrl_devicefix.envs.transforms import lazy_buffers
+from torchrl_devicefix.envs.transforms.lazy_buffers import holds_nothing, lazy_like
+from torchrl_devicefix.envs.transforms.rollback import Transform
+from torchrl_devicefix.envs.transforms.surroundings import forget_derived, input_device
+from torchrl_devicefix.placement.devices import CPU, device_of
+from torchrl_devicefix.swap import Upstream, adds, fix
+
+
+def _load_loc_and_scale(transform: Any, upstream: Upstream, state: dict[str, Any], prefix: str, *args: Any) -> None:
+    state, changed = dict(state), False
+    for name in ("loc", "scale"):
+        own, saved = transform._buffers.get(name), state.get(prefix + name)
+        if own is None or not isinstance(saved, Tensor):
+            continue
+        if holds_nothing(saved):
+            if vars(transform).get("_explicit"):  # this ActionScaling could not derive them again
+                state[prefix + name] = own
+                continue
+            changed |= not is_lazy(own)
+            state[prefix + name] = transform._buffers[name] = own if is_lazy(own) else lazy_like(own)
+        elif is_lazy(own):
+            changed = True
+            state[prefix + name] = transform._buffers[name] = saved.detach().to(own.device, copy=True)
+        else:
+            changed |= own.is_meta or saved.is_meta or not torch.equal(own, saved.to(own))
+    upstream(state, prefix, *args)
+    if changed:
+        forget_derived(transform)  # the bounds of the specs come from loc and scale
+
+
+class ObservationNorm(torchrl.envs.ObservationNorm, Transform):
+    """``torchrl.envs.ObservationNorm`` that saves, loads and copies before ``init_stats`` too."""
+
+    _apply = fix("transforms.loc_and_scale")(lazy_buffers.apply)
+    _save_to_state_dict = fix("transforms.loc_and_scale")(lazy_buffers.save)
+    _load_from_state_dict = fix("transforms.loc_and_scale")(_load_loc_and_scale)
+    __deepcopy__ = adds("transforms.loc_and_scale")(lazy_buffers.deepcopy)
+    __getstate__ = fix("transforms.loc_and_scale")(lazy_buffers.getstate)
+    __setstate__ = fix("transforms.loc_and_scale")(lazy_buffers.setstate)
+
+
+class ActionScaling(torchrl.envs.transforms.ActionScaling, Transform):
+    """``torchrl.envs.transforms.ActionScaling`` that saves, loads and copies before it has read the action spec."""
+
+    _apply = fix("transforms.loc_and_scale")(lazy_buffers.apply)
+    _save_to_state_dict = fix("transforms.loc_and_scale")(lazy_buffers.save)
+    _load_from_state_dict = fix("transforms.loc_and_scale")(_load_loc_and_scale)
+    __deepcopy__ = adds("transforms.loc_and_scale")(lazy_buffers.deepcopy)
+    __getstate__ = fix("transforms.loc_and_scale")(lazy_buffers.getstate)
+    __setstate__ = fix("transforms.loc_and_scale")(lazy_buffers.setstate)
+
+
+class RNDTransform(torchrl.envs.transforms.RNDTransform, Transform):
+    """``torchrl.envs.transforms.RNDTransform`` that loads its statistics onto its own device, at any time."""
+
+    @fix("transforms.rnd")
+    def _load_from_state_dict(self, upstream: Upstream, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        saved_networks = any(key.startswith(f"{prefix}predictor_network.") for key in state)
+        for name in ("_obs_rms", "_reward_rms"):
+            own = getattr(self, name)
+            if own is not None and saved_networks and f"{prefix}{name}.mean" not in state:
+                # Saved before the first step. The objects stay, because an RNDLoss may hold them.
+                state.update(RunningMeanStd(own.mean.shape).state_dict(prefix=f"{prefix}{name}."))
+        unborn = [name for name in ("_obs_rms", "_reward_rms") if getattr(self, name) is None]
+        upstream(state, prefix, *args)
+        for statistics in filter(None, (getattr(self, name) for name in unborn)):
+            statistics.to(device_of(self.predictor_network) or input_device(self) or CPU)
