@@ -10,6 +10,8 @@ import inspect
 from collections.abc import Iterator
 from typing import TypeVar
 
+from torchrl.envs import Compose
+
 _T = TypeVar("_T")
 
 
@@ -20,3 +22,11 @@ def calling_instances(cls: type[_T], method: str) -> Iterator[_T]:
         if frame.f_code.co_name == method and isinstance(instance := frame.f_locals.get("self"), cls):
             yield instance
         frame = frame.f_back
+
+
+def building_parent() -> bool:
+    """Whether a transform is being cloned for the ``parent`` of a later one.
+
+    Such a clone has to share the episode's state, because FrameSkipTransform and NoopResetEnv step their parent.
+    """
+    return any(True for _ in calling_instances(Compose, "_rebuild_up_to"))

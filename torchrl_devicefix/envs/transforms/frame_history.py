@@ -11,10 +11,9 @@ from tensordict import TensorDictBase
 from tensordict.utils import NestedKey
 from torch import Tensor
 from torch.nn.parameter import is_lazy
-from torchrl.envs import Compose
 
 from torchrl_devicefix.envs.transforms import lazy_buffers
-from torchrl_devicefix.envs.transforms.callers import calling_instances
+from torchrl_devicefix.envs.transforms.callers import building_parent
 from torchrl_devicefix.envs.transforms.lazy_buffers import holds_nothing, lazy_like
 from torchrl_devicefix.envs.transforms.surroundings import env_of, input_spec
 from torchrl_devicefix.swap import Upstream
@@ -101,9 +100,7 @@ def load(
 
 def clone(transform: Any, upstream: Upstream, history: History) -> Any:
     twin = upstream()
-    if any(True for _ in calling_instances(Compose, "_rebuild_up_to")):
-        # This clone is part of a later transform's `parent`. FrameSkipTransform and NoopResetEnv step that parent,
-        # and those frames belong to the same episode.
+    if building_parent():
         twin._buffers = transform._buffers
         return twin
     for name in history.keys:

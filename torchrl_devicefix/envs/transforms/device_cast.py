@@ -1,0 +1,142 @@
+"""DeviceCastTransform on any accelerator, and the place of the transforms around it."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torchrl.envs
+from tensordict import TensorDictBase, is_tensor_collection
+from torch import Tensor
+from torchrl._utils import _make_ordinal_device
+from torchrl.envs.transforms._device import _do_nothing
+
+from torchrl_devicefix.envs.transforms.rollback import Transform
+from torchrl_devicefix.envs.transforms.surroundings import flatten
+from torchrl_devicefix.placement.devices import wait_for
+from torchrl_devicefix.swap import Upstream, fix
+
+
+class DeviceCastTransform(torchrl.envs.DeviceCastTransform):
+    """``torchrl.envs.DeviceCastTransform`` that works with any accelerator and honours ``orig_device``."""
+
+    @fix("transforms.device_cast")
+    def __init__(self, upstream: Upstream, *args: Any, **kwargs: Any) -> None:
+        upstream(*args, **kwargs)
+        self._orig_device_given = self.orig_device is not None  # later it is filled in with a guess
+
+    @fix("transforms.device_cast")
+    def forward(self, upstream: Upstream, *args: Any, **kwargs: Any) -> Any:
+        with _finished(self, self.device, *args, *kwargs.values()):
+            return upstream(*args, **kwargs)
+
+    @fix("transforms.device_cast")
+    def _call(self, upstream: Upstream, next_tensordict: TensorDictBase) -> TensorDictBase:
+        with _finished(self, self.device, next_tensordict):
+            return upstream(next_tensordict)
+
+    @fix("transforms.device_cast")
+    def _inv_call(self, upstream: Upstream, tensordict: TensorDictBase) -> TensorDictBase:
+        device = _origin(self)
+        if self.parent is None or self.parent.device == device:
+            with _finished(self, device, tensordict):
+                return upstream(tensordict)
+        # Upstream reads `orig_device` only in a transform that has no parent.
+        orphan: Any = object.__new__(type(self))
+        vars(orphan).update(vars(self), _parent=None, _container=None)
+        return orphan._inv_call(tensordict)
+
+    @fix("transforms.device_cast")
+    def _reset_env_preprocess(self, upstream: Upstream, tensordict: TensorDictBase | None) -> TensorDictBase | None:
+        # The reset masks and the state that the env is given go the same way as actions.
+        if tensordict is not None and self._map_env_device and not self.enable_inv_on_reset:
+            return self._inv_call(tensordict)
+        return upstream(tensordict)
+
+
+class Compose(torchrl.envs.Compose, Transform):
+    """``torchrl.envs.Compose`` that keeps the transforms after a DeviceCastTransform on that one's device."""
+
+    @fix("transforms.device_cast")
+    def to(self, upstream: Upstream, *args: Any, **kwargs: Any) -> Any:
+        result = upstream(*args, **kwargs)
+        _place_after_casts(result)
+        return result
+
+
+class CastingTransformedEnv(torchrl.envs.TransformedEnv):
+    @fix("transforms.device_cast")
+    def __init__(self, upstream: Upstream, *args: Any, **kwargs: Any) -> None:
+        upstream(*args, **kwargs)
+        inner = args[0] if args else kwargs["base_env"]
+        if isinstance(inner, torchrl.envs.TransformedEnv) and _casts(inner.transform) and self.base_env.device is None:
+            # Unwrapping has sent every transform to the device that the cast leads to.
+            origins = {spec.device for spec in self.base_env.full_observation_spec.values(True, True)}
+            if len(origins) == 1:
+                self.transform.to(*origins)
+
+    @fix("transforms.device_cast")
+    def _set_env(self, upstream: Upstream, env: Any, device: torch.device | None) -> None:
+        # The two differ when an env that casts is unwrapped, and moving its base would undo the cast.
+        upstream(env, env.device)
+
+    @fix("transforms.device_cast")
+    def to(self, upstream: Upstream, *args: Any, **kwargs: Any) -> Any:
+        device, dtype, *_ = torch._C._nn._parse_to(*args, **kwargs)
+        if device is None or dtype is not None or not (casts := _casts(self.transform)):
+            return upstream(*args, **kwargs)
+        if self.device is None:  # only some keys are cast, so the base env moves and takes the origin with it
+            for cast in casts:
+                cast._orig_device_given = False
+            return upstream(*args, **kwargs)
+        # The env's device is the last cast's. What lies before that stays where the user put it.
+        device = _make_ordinal_device(device)
+        if device != self.device:
+            casts[-1].device = device
+            _place_after_casts(self.transform)
+            self.empty_cache()
+        return self
+
+
+def _casts(transform: Any) -> list[Any]:
+    return [leaf for leaf in flatten(transform) if isinstance(leaf, torchrl.envs.DeviceCastTransform)]
+
+
+def _place_after_casts(transform: Any) -> None:
+    device = None
+    for leaf in flatten(transform):
+        if isinstance(leaf, torchrl.envs.DeviceCastTransform):
+            device = leaf.transform_env_device(device)
+        elif device is not None:
+            leaf.to(device)
+
+
+def _origin(cast: Any) -> torch.device | None:
+    parent = cast.parent
+    if parent is None or vars(cast).get("_orig_device_given", parent.device is None):
+        return cast.orig_device
+    return parent.device
+
+
+@contextlib.contextmanager
+def _finished(cast: Any, destination: torch.device | None, *inputs: Any) -> Iterator[None]:
+    """Wait for the non-blocking copies that upstream starts inside. It knows how for CUDA and MPS only."""
+    vars(cast).setdefault("_sync_device", _do_nothing)
+    if destination is not None and destination.type != "cpu" and not torch.backends.mps.is_available():
+        vars(cast).setdefault("_sync_orig_device_val", _do_nothing)  # upstream would look for one for ever
+    sources = set() if destination is None else {device for value in inputs for device in _devices(value)}
+    yield
+    for device in sources - {destination}:
+        wait_for(device)
+
+
+def _devices(value: Any) -> set[torch.device]:
+    if isinstance(value, Tensor):
+        return {value.device}
+    if not is_tensor_collection(value):
+        return set()
+    if value.device is not None:
+        return {value.device}
+    return {leaf.device for leaf in value.values(True, True) if isinstance(leaf, Tensor)}
