@@ -87,12 +87,12 @@ def test_a_changed_target_skips_its_fix_alone(change):
             monkeypatch.delattr(LogValidationReward, "state_dict")
         else:
             monkeypatch.setattr(LogValidationReward, "state_dict", lambda self, extra: {})
-        with pytest.warns(SkippedFixWarning, match=f"recorder.evaluation.*state_dict.*{change}") as caught:
+        with pytest.warns(SkippedFixWarning, match=f"recorder.state.*state_dict.*{change}") as caught:
             patch()
             patch()
         assert len(caught) == 1
-        assert row("recorder.evaluation").state == "skipped"
-        assert change in row("recorder.evaluation").detail
+        assert row("recorder.state").state == "skipped"
+        assert change in row("recorder.state").detail
         assert is_deterministic()
         unpatch()
 

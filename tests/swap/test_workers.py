@@ -56,7 +56,7 @@ def test_the_launcher_reaches_workers(tmp_path):
 
 
 def reporting_env():
-    """Its reward is 1 where the recorder's default is fixed and its evaluation is not, and else 0."""
+    """Its reward is 1 where the recorder's default is fixed and its state_dict is not, and else 0."""
     from torchrl.trainers import LogValidationReward
 
     hook = LogValidationReward(record_interval=1, record_frames=1, policy_exploration=None)
@@ -66,7 +66,7 @@ def reporting_env():
 
 @pytest.mark.parametrize("method", METHODS)
 def test_parallel_env_workers(method):
-    torchrl_devicefix.patch(skip="recorder.evaluation")
+    torchrl_devicefix.patch(skip="recorder.state")
     env = ParallelEnv(1, reporting_env, mp_start_method=method)
     try:
         assert env.rollout(1)["next", "reward"].item() == pytest.approx(1, abs=1e-3)
@@ -75,7 +75,7 @@ def test_parallel_env_workers(method):
 
 
 def test_collector_workers():
-    torchrl_devicefix.patch(skip="recorder.evaluation")
+    torchrl_devicefix.patch(skip="recorder.state")
     collector = MultiSyncCollector([reporting_env], None, frames_per_batch=1, total_frames=1)
     try:
         assert next(iter(collector))["next", "reward"].item() == pytest.approx(1, abs=1e-3)

@@ -11,6 +11,12 @@ FIXES: tuple[Fix, ...] = (
         _SOURCE,
         _AFTER,
     ),
+    Fix(
+        "recorder.state",
+        "A resumed recorder forgets its workers' statistics and repeats its first episodes; a failed load changes it.",
+        _SOURCE,
+        _AFTER,
+    ),
     Fix("recorder.deterministic", "The recorder explores by default, against its documentation.", _SOURCE, _AFTER),
     Fix("recorder.hydra_policy", "A recorder given ${actor} by Hydra evaluates an untrained copy.", _SOURCE, _AFTER),
 )

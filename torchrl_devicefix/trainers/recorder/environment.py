@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torchrl.envs import EnvBase
 from torchrl.trainers import LogValidationReward
 
 from torchrl_devicefix.placement.batched import batched_base
+from torchrl_devicefix.placement.env_snapshot import restore_env, snapshot_env
 from torchrl_devicefix.placement.process_state import process_state_kept
 
 # Closed envs, each with the state of the workers that ended with it. Recorders may share an env.
@@ -37,13 +40,22 @@ def open_environment(recorder: LogValidationReward) -> EnvBase:
         if (batched := batched_base(env)) is not None and batched.is_closed:
             batched.start()
             if workers_state is not None:
-                batched.load_state_dict(workers_state)
+                restore_env(batched, workers_state)
     return env
 
 
-def is_closed(recorder: LogValidationReward) -> bool:
-    """Whether the end of training has closed the env."""
-    return _is_env(recorder.environment) and recorder.environment in _closed
+@contextmanager
+def opened(recorder: LogValidationReward) -> Iterator[EnvBase]:
+    """The env, for saving or loading. After training, that must leave no workers running."""
+    was_closed = _is_env(recorder.environment) and recorder.environment in _closed
+    if was_closed and batched_base(recorder.environment) is None:
+        yield recorder.environment
+        return
+    try:
+        yield open_environment(recorder)
+    finally:
+        if was_closed:
+            close_environment(recorder)
 
 
 def close_environment(recorder: LogValidationReward) -> None:
@@ -55,7 +67,7 @@ def close_environment(recorder: LogValidationReward) -> None:
         return
     with process_state_kept():
         try:
-            _closed[env] = None if batched is None else batched.state_dict()
+            _closed[env] = None if batched is None else snapshot_env(batched)
         finally:
             env.close()
 

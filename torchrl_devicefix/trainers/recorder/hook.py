@@ -2,31 +2,30 @@
 
 from __future__ import annotations
 
-import copy
 import functools
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 import torchrl.trainers
 from tensordict import TensorDictBase
-from torchrl.envs import EnvBase, ExplorationType
+from torchrl.envs import ExplorationType
 from torchrl.trainers import LogValidationReward as _Stock
 
 import torchrl_devicefix
 from torchrl_devicefix.placement.devices import device_of
 from torchrl_devicefix.placement.process_state import process_state_kept
+from torchrl_devicefix.placement.shadowing import shadowed
 from torchrl_devicefix.swap import Upstream, fix
 from torchrl_devicefix.trainers.recorder.environment import (
     check_environment,
     close_environment,
-    is_closed,
     open_environment,
 )
 from torchrl_devicefix.trainers.recorder.hydra_policy import copies_made_by_hydra, trained_policy
 from torchrl_devicefix.trainers.recorder.isolation import evaluating
 from torchrl_devicefix.trainers.recorder.rollouts import env_stand_in
+from torchrl_devicefix.trainers.recorder.state import RecorderState
 
 
 class _Evaluation(_Stock):
@@ -39,7 +38,7 @@ class _Evaluation(_Stock):
     @fix("recorder.evaluation")
     def __call__(self, upstream: Upstream, batch: TensorDictBase | None) -> dict[str, Any] | None:
         if self._count % self.record_interval:
-            with _shown(self, env_stand_in(self.environment)):
+            with shadowed(self, environment=env_stand_in(self.environment)):
                 return upstream(batch)
         with torch.inference_mode(False):
             env, policy = open_environment(self), self.policy_exploration
@@ -50,27 +49,9 @@ class _Evaluation(_Stock):
                 process_state_kept(env.device, device_of(policy)),
                 evaluating(policy),
                 evaluating(env),
-                _shown(self, env_stand_in(env)),
+                shadowed(self, environment=env_stand_in(env)),
             ):
                 return upstream(batch)
-
-    @fix("recorder.evaluation")
-    def state_dict(self, upstream: Upstream) -> dict[str, Any]:
-        with _opened(self):
-            return upstream()
-
-    @fix("recorder.evaluation")
-    def load_state_dict(self, upstream: Upstream, state_dict: dict[str, Any]) -> None:
-        if missing := [key for key in ("_count", "recorder_state_dict") if key not in state_dict]:
-            raise KeyError(f"This is not the state of a recorder: it lacks {' and '.join(missing)}.")
-        with _opened(self) as env:
-            count, env_state = self._count, copy.deepcopy(env.state_dict())
-            try:
-                upstream(state_dict)
-            except Exception:
-                self._count = count
-                env.load_state_dict(env_state)
-                raise
 
     @fix("recorder.evaluation")
     def register(self, upstream: Upstream, trainer: torchrl.trainers.Trainer, name: str = "recorder") -> None:
@@ -100,7 +81,7 @@ class _HydraPolicy(_Stock):
         _replace_copies(self, trainer)
 
 
-class LogValidationReward(_Evaluation, _Deterministic, _HydraPolicy):
+class LogValidationReward(_Evaluation, _Deterministic, _HydraPolicy, RecorderState):
     """A trainer hook that evaluates the policy, and leaves training as it found it.
 
     It takes the arguments of :class:`torchrl.trainers.LogValidationReward`, with these differences.
@@ -147,26 +128,6 @@ def _closing_recorders(trainer: torchrl.trainers.Trainer) -> ExitStack:
     for recorder in _recorders(trainer):
         stack.callback(close_environment, recorder)
     return stack
-
-
-@contextmanager
-def _shown(recorder: _Stock, stand_in: object) -> Iterator[None]:
-    env, recorder.environment = recorder.environment, stand_in
-    try:
-        yield
-    finally:
-        recorder.environment = env
-
-
-@contextmanager
-def _opened(recorder: _Stock) -> Iterator[EnvBase]:
-    """Saving or loading after training must leave no workers running."""
-    was_closed = is_closed(recorder)
-    try:
-        yield open_environment(recorder)
-    finally:
-        if was_closed:
-            close_environment(recorder)
 
 
 def _replace_copies(recorder: _Stock, trainer: torchrl.trainers.Trainer) -> None:
