@@ -1,0 +1,128 @@
+import contextlib
+
+import pytest
+import torch
+from tensordict import TensorDict
+from torchrl.collectors import AsyncCollector, MultiAsyncCollector, MultiSyncCollector, _multi_async
+
+from tests.collectors.builders import assert_same, counted, gaussian_policy, linear_policy, stacked, through_a_file
+from tests.collectors.test_resume import take
+from tests.collectors.test_weights import constant_policy
+from tests.stock import stock_torchrl
+from torchrl_devicefix.testing import late_copies
+
+pytestmark = [pytest.mark.usefixtures("forked"), pytest.mark.filterwarnings("ignore")]
+# Workers take trajectory ids from one pool, in the order in which they happen to ask.
+IDS = [("collector", "traj_ids")]
+
+
+@contextlib.contextmanager
+def running(kind, make_env, policy, seed=0, **options):
+    envs = make_env if issubclass(kind, AsyncCollector) else [make_env] * 2
+    collector = kind(envs, policy, **{"frames_per_batch": 8, **options})
+    try:
+        collector.set_seed(seed)
+        yield collector
+    finally:
+        collector.shutdown()
+
+
+def collected(kind, home="cpu", **options):
+    torch.manual_seed(0)
+    with running(kind, counted, linear_policy().to(home), init_random_frames=8, **options) as collector:
+        return take(collector)
+
+
+@pytest.mark.parametrize("kind", [MultiSyncCollector, AsyncCollector])
+def test_any_placement_gives_the_cpu_runs_data(sim, served, kind):
+    with stock_torchrl():
+        expected = collected(kind)
+    for options, store in [
+        ({"device": sim}, sim),
+        ({"home": sim}, "cpu"),
+        ({"policy_device": sim, "storing_device": "cpu"}, "cpu"),
+        ({"env_device": sim, "storing_device": sim, "use_buffers": False}, sim),
+    ]:
+        with late_copies():
+            got = collected(kind, **options)
+        assert_same(got, expected, ignore=IDS)
+        assert {batch["action"].device for batch in got} == {torch.device(store)}
+
+
+@pytest.mark.fixes("collectors.workers", raises=RuntimeError, match="Non supported device")
+@pytest.mark.parametrize("kind", [MultiSyncCollector, MultiAsyncCollector])
+def test_postproc_runs_on_the_storing_device(sim, kind):
+    def postproc(batch):
+        return batch.set("doubled", batch["action"] * torch.tensor([2.0], device=sim))
+
+    assert collected(kind, storing_device=sim, postproc=postproc)[1]["doubled"].device == sim
+
+
+def test_weights_reach_workers_on_an_accelerator(sim, served):
+    policy = constant_policy(0.0, sim)
+    with running(MultiSyncCollector, counted, policy) as collector, late_copies():
+        batches = iter(collector)
+        forms = [lambda p: p, lambda p: p.state_dict(), TensorDict.from_module]
+        for value, form in zip((0.25, 0.5, 0.75), forms, strict=True):
+            collector.update_policy_weights_(form(constant_policy(value, sim)))
+            assert (next(batches)["action"] == value).all()
+        torch.nn.init.constant_(policy.module.bias, 1.0)
+        collector.update_policy_weights_()
+        assert (next(batches)["action"] == 1).all()
+
+
+@pytest.mark.parametrize(
+    ("make_env", "make_policy"), [(stacked, lambda: gaussian_policy(4)), (counted, lambda: None)], ids=["policy", "none"]
+)
+def test_a_resumed_synchronous_collector_is_the_same_run(make_env, make_policy):
+    with running(MultiSyncCollector, make_env, make_policy()) as first:
+        batches = iter(first)
+        take(batches)
+        state, expected = through_a_file(first.state_dict()), take(batches, 3)
+    with running(MultiSyncCollector, make_env, make_policy(), seed=1) as resumed:
+        resumed.load_state_dict(state)
+        assert_same(take(resumed, 3), expected, ignore=IDS)
+        assert resumed.stats()["frames"] == 40
+
+
+def test_trajectories_that_the_main_process_holds_are_resumed_whole():
+    options = {"trajs_per_batch": 1, "traj_format": "cat", "frames_per_batch": 4}
+    with running(MultiSyncCollector, counted, None, **options) as first:
+        take(first)
+        state = through_a_file(first.state_dict())
+    with running(MultiSyncCollector, counted, None, seed=1, **options) as resumed:
+        resumed.load_state_dict(state)
+        for trajectory in take(resumed, 4):
+            assert trajectory["step_count"].flatten().tolist() == list(range(len(trajectory)))
+
+
+@pytest.mark.fixes("collectors.resume_workers", raises=(EOFError, ConnectionError, RuntimeError))
+def test_a_state_that_does_not_fit_leaves_the_workers_running():
+    with running(MultiSyncCollector, stacked, linear_policy(4)) as collector:
+        batches = iter(collector)
+        last = next(batches)["next"][:, -1]
+        state = collector.state_dict()
+        state["worker1"]["policy_state_dict"]["module.weight"] = torch.ones(3, 3)
+        state["worker0"]["frames"] = state["frames"] = 800
+        with pytest.raises(ValueError, match=r"Worker 1 cannot load its state(.|\n)*size mismatch"):
+            collector.load_state_dict(state)
+        with pytest.raises(KeyError, match="lacks 'worker1'"):
+            collector.load_state_dict({key: value for key, value in state.items() if key != "worker1"})
+        with pytest.raises(ValueError, match="more workers"):
+            collector.load_state_dict({**state, "worker2": state["worker0"]})
+        going_on = ~last["done"].flatten()
+        assert torch.equal(next(batches)["observation"][going_on, 0], last["observation"][going_on])
+        assert collector.stats("both")["worker_0/frames"] == 8
+
+
+@pytest.mark.fixes("collectors.resume_workers", raises=RuntimeError, match="Failed to gather")
+def test_an_asynchronous_collector_goes_on_after_a_save_and_a_load(monkeypatch, request):
+    monkeypatch.setattr(_multi_async, "_MAX_IDLE_COUNT", 1 if request.node.get_closest_marker("on_stock") else 30)
+    with running(AsyncCollector, counted, linear_policy(), frames_per_batch=40) as collector:
+        batches = iter(collector)
+        next(batches)
+        state = collector.state_dict()
+        take(batches)
+        collector.load_state_dict(state)
+        take(batches)
+        assert collector.stats()["frames"] == 120
