@@ -4,7 +4,7 @@ import pytest
 import torch
 from tensordict import TensorDict
 from tensordict.nn import TensorDictSequential
-from torchrl.collectors import Collector
+from torchrl.collectors import Collector, _single
 from torchrl.data import Bounded, LazyTensorStorage, ReplayBuffer
 from torchrl.envs import InitTracker, SerialEnv, TransformedEnv
 from torchrl.modules import GRUModule, OrnsteinUhlenbeckProcessModule
@@ -77,15 +77,14 @@ def test_a_policy_with_memory_works_across_devices(sim):
 @pytest.mark.fixes("collectors.fast_rollout")
 def test_trajectory_ids_are_looked_at_only_when_an_episode_ends():
     collector = collector_of(counted(), linear_policy(), frames_per_batch=20)
-    from torchrl.collectors import _single
-
     with mock.patch.object(_single, "_aggregate_end_of_traj", wraps=_single._aggregate_end_of_traj) as looks:
         batch = next(iter(collector))
     assert looks.call_count == batch["next", "done"].sum() > 0
 
 
 def test_a_step_costs_one_copy_each_way_and_one_wait(accelerator):
-    collector = collector_of(counted(), gaussian_policy().to(accelerator), storing_device="cpu", frames_per_batch=20)
+    policy = TensorDictSequential(linear_policy(), linear_policy(out_keys=["value"])).to(accelerator)
+    collector = collector_of(counted(), policy, storing_device="cpu", frames_per_batch=20)
     with count_transfers() as counted_transfers:
         next(iter(collector))
     assert counted_transfers.downloads == 20

@@ -72,7 +72,9 @@ def test_weights_reach_workers_on_an_accelerator(sim, served):
 
 
 @pytest.mark.parametrize(
-    ("make_env", "make_policy"), [(stacked, lambda: gaussian_policy(4)), (counted, lambda: None)], ids=["policy", "none"]
+    ("make_env", "make_policy"),
+    [(stacked, lambda: gaussian_policy(4)), (counted, lambda: None)],
+    ids=["policy", "none"],
 )
 def test_a_resumed_synchronous_collector_is_the_same_run(make_env, make_policy):
     with running(MultiSyncCollector, make_env, make_policy()) as first:

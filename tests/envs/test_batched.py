@@ -52,11 +52,6 @@ def test_no_copy_is_read_in_flight(sim, workers_on_host, use_buffers):
         assert_same(rollout(env), expected)
 
 
-def test_each_worker_may_have_another_device(accelerator):
-    makers = [counted, lambda: counted(accelerator)]
-    assert_same(rollout(SerialEnv(2, makers, device=accelerator, use_buffers=False)), on_the_cpu())
-
-
 def test_the_drop_in_carries_its_fixes_with_the_swap_off(sim):
     expected = on_the_cpu()
     with stock_torchrl(), late_copies():

@@ -98,7 +98,9 @@ def plain_trainer(frames=16, device="cpu", seed=0, kind=Trainer, buffer=None, co
     common = _common(make_env(), policy, loss, frames, device, seed, init_random_frames=8, **(collector or {}))
     trainer = kind(**common, **options)
     ReplayBufferTrainer(replay_buffer() if buffer is None else buffer).register(trainer)
-    trainer.register_op("post_optim", TargetNetUpdaterHook(objectives.HardUpdate(loss, value_network_update_interval=3)))
+    trainer.register_op(
+        "post_optim", TargetNetUpdaterHook(objectives.HardUpdate(loss, value_network_update_interval=3))
+    )
     trainer.register_op("post_steps", UpdateWeights(trainer.collector, 3))
     return trainer
 

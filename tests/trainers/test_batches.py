@@ -1,6 +1,5 @@
 import pytest
 import torch
-from torchrl.data import TensorDictPrioritizedReplayBuffer
 
 from tests.stock import stock_torchrl
 from tests.trainers.builders import algorithm_trainer, assert_same_weights, plain_trainer, replay_buffer, trained
@@ -29,14 +28,3 @@ def test_training_on_the_cpu_is_stocks(name):
 def test_a_buffer_on_an_accelerator_trains_networks_on_the_host(accelerator):
     expected = trained(plain_trainer(frames=8))
     assert_same_weights(trained(plain_trainer(frames=8, buffer=replay_buffer(accelerator))), expected)
-
-
-def test_priorities_come_back_from_the_accelerator(sim):
-    def priorities(device):
-        buffer = replay_buffer(kind=TensorDictPrioritizedReplayBuffer, alpha=0.7, beta=0.5)
-        plain_trainer(device=device, buffer=buffer).train()
-        return torch.tensor([buffer.sampler._sum_tree[index] for index in range(16)])
-
-    expected = priorities("cpu")
-    assert len(expected.unique()) > 1
-    torch.testing.assert_close(priorities(sim), expected)

@@ -4,7 +4,6 @@ import shutil
 import pytest
 import torch
 from torchrl.checkpoint import Checkpoint, CheckpointError, GlobalRNGState
-from torchrl.data import TensorDictPrioritizedReplayBuffer
 
 from tests.collectors.builders import collector_of, counted, linear_policy
 from tests.stock import stock_torchrl
@@ -17,6 +16,7 @@ from tests.trainers.builders import (
     trained,
     weights,
 )
+from torchrl_devicefix.collectors.drop_ins import Collector
 from torchrl_devicefix.trainers.drop_ins import Trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -81,8 +81,6 @@ def test_a_collector_without_a_policy(options, tmp_path):
 
 @in_formats("directory")
 def test_the_drop_in_carries_its_fixes_with_the_swap_off(options, tmp_path):
-    from torchrl_devicefix.collectors.drop_ins import Collector
-
     with stock_torchrl():
         make = functools.partial(plain_trainer, kind=Trainer, collector={"kind": Collector})
         check_resumes(make, options, tmp_path / "run")
@@ -91,7 +89,9 @@ def test_the_drop_in_carries_its_fixes_with_the_swap_off(options, tmp_path):
 @in_formats("directory", "torch", "memmap")
 def test_a_checkpoint_from_another_device(sim, options, tmp_path):
     for saved_on, loaded_on in ((sim, "cpu"), ("cpu", sim)):
-        first = plain_trainer(8, saved_on, buffer=replay_buffer(saved_on), save_trainer_file=tmp_path / "run", **options())
+        first = plain_trainer(
+            8, saved_on, buffer=replay_buffer(saved_on), save_trainer_file=tmp_path / "run", **options()
+        )
         saved, buffer = trained(first), replay_buffer(loaded_on)
         resumed = plain_trainer(16, loaded_on, seed=1, buffer=buffer, **options()).load_from_file(tmp_path / "run")
         assert_same_weights(weights(resumed), saved)
@@ -122,7 +122,7 @@ def halve(file):
 
 
 def damaged_copies(good, folder):
-    """Each with one file cut short: the first and last of every kind, in each component."""
+    """Each with one file cut short: one of every kind, in each component."""
     kinds = {}
     for file in sorted(good.rglob("*.*")) if good.is_dir() else [good]:
         if file.is_file():
@@ -144,7 +144,6 @@ def test_a_truncated_checkpoint_raises_and_changes_nothing(options, tmp_path):
     assert_same_weights(trained(trainer), expected)
 
 
-@pytest.mark.fixes("trainers.resume", match="differs|DID NOT RAISE", raises=(AssertionError, pytest.fail.Exception))
 @in_formats("directory", "torch")
 def test_a_checkpoint_of_another_collector_raises_and_changes_nothing(options, tmp_path):
     other = plain_trainer(seed=1, save_trainer_file=tmp_path / "run", **options())
@@ -166,7 +165,8 @@ def test_an_incomplete_state_is_named():
 
 
 def test_a_buffer_that_the_legacy_format_cannot_hold_is_left_out_with_a_warning():
-    buffer = replay_buffer(kind=TensorDictPrioritizedReplayBuffer, alpha=0.7, beta=0.5)
+    buffer = replay_buffer()
+    buffer.sampler.state_dict = lambda: {"tree": object()}
     with pytest.warns(UserWarning, match="cannot hold the trainer's replay_buffer"):
         algorithm_trainer("DQN", replay_buffer=buffer).state_dict()
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from tensordict import LazyStackedTensorDict, TensorDictBase
+from tensordict import TensorDictBase
 from torchrl.envs import batched_envs
 
 from torchrl_devicefix.placement.devices import CPU, is_accelerator
@@ -68,15 +68,7 @@ def _for_serial_workers(env: Any, data: TensorDictBase | None) -> TensorDictBase
 def _for_workers(env: Any, data: TensorDictBase | None) -> TensorDictBase | None:
     if data is None or env._device is None or _devices_in_use(env) == {env._device}:
         return data
-    metadata = _metadata(env)
-    if all(entry.device_map == metadata[0].device_map for entry in metadata):
-        return _placed(data, metadata[0])
-    rows = [_placed(row, entry).clear_device_() for row, entry in zip(data.unbind(0), metadata, strict=True)]
-    return LazyStackedTensorDict(*rows)
-
-
-def _placed(data: TensorDictBase, metadata: Any) -> TensorDictBase:
-    homes = metadata.device_map
+    homes = {key: device for metadata in _metadata(env) for key, device in metadata.device_map.items()}
     if len(devices := set(homes.values())) == 1:
-        return data.to(devices.pop())
+        return data.to(devices.pop(), non_blocking=False)
     return data.named_apply(lambda key, value: value.to(homes.get(key, CPU)), nested_keys=True, device=None)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import pathlib
+import pickle
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -67,6 +68,8 @@ class TrainerResume(trainers.Trainer):
 
     @fix(FIX)
     def load_from_file(self, upstream: Upstream, file: str | pathlib.Path, **kwargs: Any) -> Any:
+        if isinstance(file, str | pathlib.PurePath) and (pathlib.Path(file).expanduser() / "manifest.json").exists():
+            Checkpoint.manifest(file)  # upstream would take a damaged one for none, and say that nothing is there
         path = self._resolve_checkpoint_path(file)
         if not Checkpoint.is_checkpoint(path):
             return _load_legacy(self, upstream, path, kwargs)
@@ -80,20 +83,17 @@ class TrainerResume(trainers.Trainer):
 
 
 def _load_legacy(trainer: Any, upstream: Upstream, file: Any, kwargs: dict[str, Any]) -> Any:
-    if isinstance(file, str | pathlib.PurePath) and (pathlib.Path(file) / "manifest.json").exists():
-        Checkpoint.manifest(file)  # raises, and says what is wrong with it
+    if _CKPT_BACKEND == "torchsnapshot":
+        return upstream(file, **kwargs)
     if _CKPT_BACKEND == "memmap":
         check_complete(file)
-        with _with_progress(trainer):
-            return upstream(file, **kwargs)
-    if _CKPT_BACKEND != "torch":
-        return upstream(file, **kwargs)
     states: list[dict[str, Any]] = []
     try:
-        with shadowed(trainer, load_state_dict=states.append):
+        with shadowed(trainer, load_state_dict=states.append), _with_progress(trainer):
             upstream(file, **{"map_location": "cpu", **kwargs})
-    except (RuntimeError, EOFError, OSError) as error:
-        if isinstance(error, FileNotFoundError | PermissionError):
+    except (RuntimeError, EOFError, OSError, ValueError, pickle.UnpicklingError) as error:
+        # torch explains for itself which class it refuses to unpickle.
+        if isinstance(error, FileNotFoundError | PermissionError) or "weights_only" in str(error):
             raise
         raise CheckpointError(f"{file} is truncated, damaged or not a trainer's checkpoint: {error}") from error
     trainer.load_state_dict(*states)

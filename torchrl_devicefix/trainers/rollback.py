@@ -43,6 +43,7 @@ def _way_back_to_empty(buffer: Any) -> Callable[[], None]:
 
     def restore() -> None:
         vars(storage).update(attributes)
+        storage._len = 0  # it lives in shared memory
         buffer.load_state_dict(state)
         vars(storage).update(attributes)
 
