@@ -31,7 +31,7 @@ FIXES: tuple[Fix, ...] = (
     ),
     Fix(
         "losses.updaters",
-        "Target updaters go on updating the old tensors after the loss is moved, assigned to or copied.",
+        "Target updaters go on updating the old tensors after a deep copy, assign=True or the meta device.",
         source="objectives.updaters",
         after=_AFTER,
     ),

@@ -8,12 +8,15 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
-from torchrl.objectives import LossModule
+from torchrl.modules import ValueNorm
+from torchrl.objectives import ExponentialQuadraticCost, LossModule
 from torchrl.objectives.value import ValueEstimatorBase
 
 from torchrl_devicefix.objectives.slots import Slot
 
 DISCOUNTS = ("gamma", "lmbda", "discount")
+# Their buffers are discounts, slow running averages, or go to kernels that have no half precision.
+_PRECISE = (ValueEstimatorBase, ValueNorm, ExponentialQuadraticCost)
 # Made on first use, so that a checkpoint may lack it.
 LATE_TARGET_ENTROPY = "target_entropy_buffer"
 # A module on the meta device keeps its constants here, as a dict of CPU tensors.
@@ -29,12 +32,15 @@ def is_constant(slot: Slot) -> bool:
 
 
 def _needs_precision(slot: Slot) -> bool:
-    owner = slot.owner
-    return isinstance(owner, ValueEstimatorBase) or (isinstance(owner, LossModule) and slot.key[0] in DISCOUNTS)
+    return isinstance(slot.owner, _PRECISE) or (isinstance(slot.owner, LossModule) and slot.key[0] in DISCOUNTS)
 
 
 def at_least_single(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype.is_floating_point and dtype.itemsize < 4 else dtype
+
+
+def widened(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to(at_least_single(tensor.dtype))
 
 
 def value_of(slot: Slot) -> torch.Tensor:

@@ -8,7 +8,7 @@ import torch
 import torchrl.objectives as stock
 from torchrl.objectives.value import ValueEstimatorBase
 
-from torchrl_devicefix.objectives.constants import at_least_single, constants_kept
+from torchrl_devicefix.objectives.constants import at_least_single, constants_kept, widened
 from torchrl_devicefix.objectives.recasting import Recast, dtype_of
 from torchrl_devicefix.objectives.slots import slots_of
 from torchrl_devicefix.placement.devices import CPU
@@ -30,22 +30,18 @@ class _ValueEstimatorBase(ValueEstimatorBase):
             return upstream(*args, **kwargs)
 
 
-def _widened(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.to(at_least_single(tensor.dtype))
-
-
 class DreamerV3ActorDiscount(stock.DreamerV3ActorLoss):
     @fix(FIX)
     def lambda_target(self, upstream: Upstream, reward: Any, value: Any, continuation: Any = None) -> torch.Tensor:
         if continuation is None:
             return upstream(reward, value)
-        return upstream(_widened(reward), _widened(value), _widened(continuation))  # gamma takes the reward's dtype
+        return upstream(widened(reward), widened(value), widened(continuation))  # gamma takes the reward's dtype
 
 
 class TdMpc2Discount(stock.TdMpc2Loss):
     @fix(FIX)
     def _td_targets(self, upstream: Upstream, next_latent: Any, reward: Any, terminated: Any) -> torch.Tensor:
-        return upstream(next_latent, _widened(reward), terminated)
+        return upstream(next_latent, widened(reward), terminated)
 
 
 def _forward_with_discount_weights(self: Any, upstream: Upstream, *args: Any, **kwargs: Any) -> Any:

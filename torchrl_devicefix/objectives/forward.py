@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torchrl.objectives as stock
 
-from torchrl_devicefix.objectives.constants import at_least_single
+from torchrl_devicefix.objectives.constants import at_least_single, widened
 from torchrl_devicefix.objectives.recasting import Recast, dtype_of, run_in
 from torchrl_devicefix.placement.devices import device_of, is_accelerator
 from torchrl_devicefix.swap import Upstream, fix
@@ -38,6 +38,13 @@ class DreamerV3ModelForward(stock.DreamerV3ModelLoss):
     @fix(FIX)
     def forward(self, upstream: Upstream, *args: Any, **kwargs: Any) -> Any:
         return run_in(at_least_single(dtype_of(self)), stock.DreamerV3ModelLoss.__module__, upstream, *args, **kwargs)
+
+
+class ExponentialQuadraticForward(stock.ExponentialQuadraticCost):
+    @fix(FIX)
+    def forward(self, upstream: Upstream, tensordict: Any) -> Any:
+        moments = tensordict.select(self.tensor_keys.loc, self.tensor_keys.scale)
+        return upstream(moments.apply(widened))  # its factorisations have no half-precision kernels
 
 
 class DistributionalDQNForward(stock.DistributionalDQNLoss):

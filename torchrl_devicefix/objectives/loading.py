@@ -6,8 +6,8 @@ and puts the destination itself in their place, so that torch finds nothing left
 
 from __future__ import annotations
 
-import contextlib
 import copy
+import functools
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -20,9 +20,9 @@ from torch.nn.parameter import UninitializedTensorMixin, is_lazy
 
 from torchrl_devicefix.objectives import constants
 from torchrl_devicefix.objectives.lazy import fill_waiting_targets, has_lazy_tensors
-from torchrl_devicefix.objectives.moving import lend_members_to_templates, move
+from torchrl_devicefix.objectives.moving import lend_first_members, move
 from torchrl_devicefix.objectives.slots import is_tensordict, slots_of
-from torchrl_devicefix.objectives.ties import Tie, aliases, find_ties, mended_ties, restore
+from torchrl_devicefix.objectives.ties import Tie, aliases, find_ties, mended_ties, restore, templates
 from torchrl_devicefix.swap import Upstream, fix
 
 FIX = "losses.load"
@@ -43,22 +43,29 @@ def _state_dict(self: Any, upstream: Upstream, *args: Any, **kwargs: Any) -> Any
 
 
 def _load_state_dict(self: Any, upstream: Upstream, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
-    strict = args[0] if args else kwargs.get("strict", True)
-    if not isinstance(state_dict, Mapping) or _plainly_fits(self, state_dict, strict):
+    if not isinstance(state_dict, Mapping):
         return upstream(state_dict, *args, **kwargs)
-    # Hooks may yet make it fit. Trying it on a copy leaves this loss as it was if they do not.
+    estimator = self._value_estimator
+    if not _make_estimator_for(self, state_dict, ""):  # upstream would say so instead of naming the keys
+        upstream = functools.partial(nn.Module.load_state_dict, self)
     try:
-        understudy = copy.deepcopy(self)
+        if not _plainly_fits(self, state_dict, strict=args[0] if args else kwargs.get("strict", True)):
+            _rehearse(self, state_dict, *args, **kwargs)
     except Exception:
-        return upstream(state_dict, *args, **kwargs)
+        self._value_estimator = estimator
+        raise
+    return upstream(state_dict, *args, **kwargs)
+
+
+def _rehearse(loss: nn.Module, *args: Any, **kwargs: Any) -> None:
+    """Load into a copy. Hooks may yet make the checkpoint fit, and the loss stays as it was if they do not."""
+    try:
+        understudy = copy.deepcopy(loss)
+    except Exception:  # out of memory, or a part that cannot be copied: the real load will report what is wrong
+        return
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        nn.Module.load_state_dict(understudy, state_dict, *args, **kwargs)
-    del understudy
-    # Upstream's own method raises if the entries are of an estimator that the loss cannot build.
-    with contextlib.suppress(NotImplementedError):
-        return upstream(state_dict, *args, **kwargs)
-    return nn.Module.load_state_dict(self, state_dict, *args, **kwargs)
+        nn.Module.load_state_dict(understudy, *args, **kwargs)
 
 
 class Loads(stock.LossModule):
@@ -80,7 +87,7 @@ class Loads(stock.LossModule):
         assign = metadata.get("assign_to_params_buffers", False)
         _match_first_use(self, state, prefix)
         _materialise(self, state, prefix)
-        mended_ties(self)
+        mended_ties(self, networks_lead=True)
         fill_waiting_targets(self)
         ties = find_ties(self)
         place = _place_of(ties)
@@ -89,6 +96,7 @@ class Loads(stock.LossModule):
             _load_tie(tie, state, prefix, assign, errors)
         restore(self, ties)
         if assign:
+            self._erase_cache()
             _bring_the_rest(self, place)
         _pass_on(ties, state, prefix, assign, missing)
 
@@ -110,9 +118,28 @@ def _plainly_fits(loss: nn.Module, state: Mapping[str, Any], strict: bool) -> bo
         own = loss.state_dict(keep_vars=True)
     except RuntimeError:  # a target entropy that cannot be worked out; upstream's load says so
         return True
-    if any(key not in own and (strict or str(key).startswith(_ESTIMATOR)) for key in state):
+    has_estimator = any(str(key).startswith(_ESTIMATOR) for key in state)
+    odd = {key for key in own.keys() ^ state.keys() if key != constants.LATE_TARGET_ENTROPY}
+    if strict and any(has_estimator or not str(key).startswith(_ESTIMATOR) for key in odd):
         return False
-    return all(_has_shape_of(state[key], value) if key in state else not strict for key, value in own.items())
+    pairs = [(state[key], value) for key, value in own.items() if key in state]
+    if not all(_has_shape_of(entry, value) for entry, value in pairs):
+        return False
+    return not any(_members_differ(entry) for entry, value in pairs if torch.is_tensor(value) and _is_expanded(value))
+
+
+def _is_expanded(tensor: torch.Tensor) -> bool:
+    return tensor.layout == torch.strided and tensor.stride()[:1] == (0,) and tensor.numel() > 0
+
+
+def _make_estimator_for(loss: Any, state: Mapping[str, Any], prefix: str) -> bool:
+    """Make the default value estimator if the checkpoint has one and the loss has none. False if it cannot."""
+    if loss._value_estimator is None and any(str(key).startswith(prefix + _ESTIMATOR) for key in state):
+        try:
+            loss._default_value_estimator()
+        except NotImplementedError:
+            return False
+    return True
 
 
 def _has_shape_of(entry: Any, tensor: Any) -> bool:
@@ -126,9 +153,7 @@ def _has_shape_of(entry: Any, tensor: Any) -> bool:
 def _match_first_use(loss: Any, state: dict[str, Any], prefix: str) -> None:
     """Make what a first forward pass makes if the checkpoint has it, and keep ours if the checkpoint has not."""
     has_estimator = any(key.startswith(prefix + _ESTIMATOR) for key in state)
-    if has_estimator and loss._value_estimator is None:
-        with contextlib.suppress(NotImplementedError):  # the entries are then reported as unexpected
-            loss._default_value_estimator()
+    _make_estimator_for(loss, state, prefix)
     for name in _TARGET_ENTROPIES:
         entry = state.get(prefix + name)
         if isinstance(entry, torch.Tensor) and name in vars(loss):
@@ -231,7 +256,7 @@ def _bring_the_rest(loss: nn.Module, before: tuple[torch.device | None, torch.dt
     loose = [slot for tie in ties for slot in tie.held if constants.is_constant(slot)]
     for slot in loose:
         constants.put(slot, value := constants.value_of(slot), value)
-    lend_members_to_templates(loss, lambda tensor: tensor.is_meta)
+    lend_first_members([(own, leaf) for own, leaf in templates(loss, ties) if own.get().is_meta])
     loaded = {id(tensor) for tensor in (*loss.parameters(), *loss.buffers())}
     loaded |= {id(tensor) for tie in ties if tie.saved for tensor in tie.held.values()}
     loaded -= {id(slot.get()) for slot in loose}

@@ -30,7 +30,7 @@ class CrossQLoss(loading.CrossQLoads, LossModule):
     pass
 
 
-class DDPGLoss(stock.DDPGLoss, LossModule):
+class DDPGLoss(meta.DDPGOnMeta, LossModule):
     pass
 
 
@@ -86,7 +86,7 @@ class DreamerValueLoss(discount.DreamerValueDiscount, LossModule):
     pass
 
 
-class ExponentialQuadraticCost(stock.ExponentialQuadraticCost, LossModule):
+class ExponentialQuadraticCost(forward.ExponentialQuadraticForward, LossModule):
     pass
 
 

@@ -96,6 +96,16 @@ def _on_meta_error(loss: nn.Module) -> RuntimeError:
     )
 
 
+class DDPGOnMeta(stock.DDPGLoss):
+    @fix(FIX)
+    def loss_value(self, upstream: Upstream, tensordict: Any) -> Any:
+        # The actor first runs with its target's weights, which a lazy layer has not made yet.
+        if not torch.compiler.is_compiling() and any(map(is_lazy, self.actor_network_params.parameters())):
+            with torch.no_grad():
+                self.actor_network(tensordict.select(*self.actor_in_keys, strict=False))
+        return upstream(tensordict)
+
+
 class PPOOnMeta(stock.PPOLoss):
     @fix(FIX)
     def __init__(self, upstream: Upstream, *args: Any, **kwargs: Any) -> None:

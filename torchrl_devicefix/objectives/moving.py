@@ -14,8 +14,8 @@ from torchrl.envs import EnvBase
 
 from torchrl_devicefix.objectives.constants import constants_kept
 from torchrl_devicefix.objectives.lazy import move_lazy
-from torchrl_devicefix.objectives.slots import functional_pairs, hidden_networks, parts
-from torchrl_devicefix.objectives.ties import Tie, by_tensor, is_template, mended_ties, restore
+from torchrl_devicefix.objectives.slots import Slot, hidden_networks, parts
+from torchrl_devicefix.objectives.ties import Tie, by_tensor, mended_ties, restore, templates
 from torchrl_devicefix.placement.devices import CPU
 from torchrl_devicefix.swap import Upstream, fix
 
@@ -36,8 +36,8 @@ class MovesWhole(stock.LossModule):
 def move(loss: nn.Module, fn: Convert, move_registered: Callable[[Convert], object]) -> None:
     """Apply ``fn`` once to each tensor of the loss and of its networks, and keep the ties between them."""
     ties = mended_ties(loss)
-    templates = {id(own.get()) for pairs in functional_pairs(loss) for own, leaf in pairs if is_template(own, leaf)}
-    conversion = _Conversion(fn, ties, templates)
+    unused = templates(loss, ties)
+    conversion = _Conversion(fn, ties, {id(own.get()) for own, _ in unused})
     try:
         with constants_kept(slot for tie in ties if len(tie.held) == 1 or not tie.saved for slot in tie.held):
             move_registered(conversion.registered)
@@ -47,15 +47,15 @@ def move(loss: nn.Module, fn: Convert, move_registered: Callable[[Convert], obje
     finally:
         restore(loss, ties)
     if conversion.leaves_empty:
-        lend_members_to_templates(loss, lambda tensor: True)
+        lend_first_members(unused)
     _move_envs(loss, fn)
 
 
 class _Conversion:
     """``fn``, made to convert each tie once, however many modules present its tensors."""
 
-    def __init__(self, fn: Convert, ties: list[Tie], templates: set[int]) -> None:
-        self._fn, self._tie_of, self._templates = fn, by_tensor(ties), templates
+    def __init__(self, fn: Convert, ties: list[Tie], unused: set[int]) -> None:
+        self._fn, self._tie_of, self._unused = fn, by_tensor(ties), unused
         self._results: dict[Tie, torch.Tensor] = {}
         self._made: dict[int, torch.Tensor] = {}
 
@@ -63,7 +63,7 @@ class _Conversion:
     def leaves_empty(self) -> bool:
         """Whether ``fn`` allocates without copying, as ``to_empty`` does. Nothing else gets off the meta device."""
         try:
-            return not self._fn(torch.empty(0, device="meta")).is_meta
+            return not self._fn(torch.empty(1, device="meta")).is_meta
         except RuntimeError:
             return False
 
@@ -76,7 +76,7 @@ class _Conversion:
             return self._convert(tensor, self._fn)
         if tensor.is_meta:  # a stateless copy, which has nothing to take to a device
             return self._convert(tensor, self._cast_on_meta)
-        return self._convert(tensor, self._fn if id(tensor) in self._templates else self._with_values)
+        return self._convert(tensor, self._fn if id(tensor) in self._unused else self._with_values)
 
     def _convert(self, tensor: torch.Tensor, fn: Convert) -> torch.Tensor:
         if id(tensor) in self._made:
@@ -112,14 +112,13 @@ class _Conversion:
         return result.copy_(tensor) if self.leaves_empty else result
 
 
-def lend_members_to_templates(loss: nn.Module, lacks_values: Callable[[torch.Tensor], bool]) -> None:
+def lend_first_members(pairs: list[tuple[Slot, Slot]]) -> None:
     """Make the network that an ensemble was built from show the first member, since no checkpoint holds its own."""
-    for pairs in functional_pairs(loss):
-        for own, leaf in pairs:
-            old, members = own.get(), leaf.get()
-            if is_template(own, leaf) and lacks_values(old) and not is_lazy(old) and not is_lazy(members):
-                first = members.data[0]
-                own.set(nn.Parameter(first, old.requires_grad) if isinstance(old, nn.Parameter) else first)
+    for own, leaf in pairs:
+        old, members = own.get(), leaf.get()
+        if not is_lazy(old) and not is_lazy(members):
+            first = members.data[0]
+            own.set(nn.Parameter(first, old.requires_grad) if isinstance(old, nn.Parameter) else first)
 
 
 def _move_envs(loss: nn.Module, fn: Convert) -> None:

@@ -6,6 +6,7 @@ A loss registers the parameters of each network as a ``TensorDictParams`` and ke
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +17,9 @@ from tensordict.nn import TensorDictParams
 from torch import nn
 from torchrl.objectives import LossModule
 from torchrl.objectives.value import ValueEstimatorBase
+
+# Most attributes of a module are of these types, and asking whether one is a tensordict is slow.
+_BOOKKEEPING = frozenset((dict, OrderedDict, set, list, bool, int, type(None)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,7 +94,7 @@ def hidden_networks(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
                 yield name, value
 
 
-def parts(root: nn.Module) -> Iterator[tuple[str, nn.Module, bool]]:
+def parts(root: nn.Module, root_prefix: str = "") -> Iterator[tuple[str, nn.Module, bool]]:
     """Each module of ``root`` with its prefix and whether it is registered. An inner loss looks after its own."""
     hidden = []
     seen: set[int] = set()
@@ -106,13 +110,14 @@ def parts(root: nn.Module) -> Iterator[tuple[str, nn.Module, bool]]:
             if child is not None and not isinstance(child, LossModule):
                 yield from visit(f"{prefix}{name}.", child, registered)
 
-    yield from visit("", root, True)
+    yield from visit(root_prefix, root, True)
     for prefix, network in hidden:
         yield from visit(prefix, network, False)
 
 
-def slots_of(root: nn.Module) -> list[Slot]:
-    return [slot for prefix, module, registered in parts(root) for slot in _own_slots(module, prefix, registered)]
+def slots_of(root: nn.Module, root_prefix: str = "") -> list[Slot]:
+    modules = parts(root, root_prefix)
+    return [slot for prefix, module, registered in modules for slot in _own_slots(module, prefix, registered)]
 
 
 def _own_slots(module: nn.Module, prefix: str, registered: bool) -> Iterator[Slot]:
@@ -125,7 +130,7 @@ def _own_slots(module: nn.Module, prefix: str, registered: bool) -> Iterator[Slo
             saved = registered and name not in module._non_persistent_buffers_set
             yield Slot(module, (name,), prefix + name, registered, saved, owned=True)
     for name, value in vars(module).items():
-        if name.startswith("_cache"):
+        if type(value) in _BOOKKEEPING or name.startswith("_cache"):
             continue
         if isinstance(value, torch.Tensor):
             yield Slot(module, (name,), prefix + name, registered=False, saved=False, owned=False)
@@ -161,5 +166,6 @@ def functional_pairs(loss: nn.Module) -> Iterator[list[tuple[Slot, Slot]]]:
     for name, network in hidden_networks(loss):
         params = loss._modules.get(f"{name}_params")
         if params is not None and is_tensordict(params):
-            own = {slot.path: slot for slot in slots_of(network) if slot.registered}
-            yield [(own[leaf.path], leaf) for leaf in slots_of(params) if leaf.path in own]
+            own = {slot.path.removeprefix(name): slot for slot in slots_of(network, f"{name}.") if slot.registered}
+            leaves = {slot.path.removeprefix(f"{name}_params"): slot for slot in slots_of(params, f"{name}_params.")}
+            yield [(own[path], leaf) for path, leaf in leaves.items() if path in own]

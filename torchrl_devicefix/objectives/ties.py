@@ -6,7 +6,7 @@ instance, so a loss that was built or pickled without the plugin is treated like
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
 import torch
@@ -110,7 +110,7 @@ def restore(loss: nn.Module, ties: list[Tie]) -> None:
     """Restore each tie, and drop what was computed from the tensors that the slots held before."""
     for tie in ties:
         tie.restore()
-    loss._erase_cache()  # type: ignore[operator]
+    vars(loss)["_cache"] = {}
     for tensordict in tensordicts_of([slot for tie in ties for slot in tie.held]):
         for node in nodes(tensordict):
             node._erase_cache()
@@ -118,27 +118,34 @@ def restore(loss: nn.Module, ties: list[Tie]) -> None:
             tensordict.auto_device_()
 
 
-def mended_ties(loss: nn.Module) -> list[Tie]:
+def mended_ties(loss: nn.Module, networks_lead: bool = False) -> list[Tie]:
     """Tie each network to its ``<name>_params`` again where the two came apart, and return all ties.
 
     That happens when a network is moved by itself, or by another loss that shares it.
+
+    Args:
+        loss: The loss.
+        networks_lead: Prefer a network's buffers to the loss's, which keeps other losses over it tied.
     """
     ties = find_ties(loss)
     tie_of = by_tensor(ties)
     mended = False
-    for pairs in functional_pairs(loss):
-        in_ensemble = any(leaf.owner.batch_dims for _, leaf in pairs)
-        for lead, stale in _broken_pairs(pairs):
-            source, old = lead.get(), stale.get()
-            both_parameters = isinstance(source, nn.Parameter) and isinstance(old, nn.Parameter)
-            new = source if both_parameters else derive(source, old, expanded=in_ensemble)
-            stale.set(new)
-            if tie := tie_of.get(id(old)):
-                _hand_over(tie, old, new)
-            mended = True
+    for lead, stale, expanded in _broken_pairs(loss, networks_lead):
+        source, old = lead.get(), stale.get()
+        both_parameters = isinstance(source, nn.Parameter) and isinstance(old, nn.Parameter)
+        new = source if both_parameters else derive(source, old, expanded)
+        stale.set(new)
+        if tie := tie_of.get(id(old)):
+            _hand_over(tie, old, new)
+        mended = True
     if mended:
         restore(loss, ties := find_ties(loss))
     return ties
+
+
+def broken_ties(loss: nn.Module) -> list[tuple[str, str]]:
+    """The attribute paths of each pair of tensors that ``mended_ties`` would tie again. Nothing is changed."""
+    return [(lead.path, stale.path) for lead, stale, _ in _broken_pairs(loss, networks_lead=False)]
 
 
 def _hand_over(tie: Tie, old: torch.Tensor, new: torch.Tensor) -> None:
@@ -152,8 +159,14 @@ def _hand_over(tie: Tie, old: torch.Tensor, new: torch.Tensor) -> None:
             slot.set(derive(new, held, expanded=held.ndim > old.ndim))
 
 
-def is_template(own: Slot, leaf: Slot) -> bool:
-    """Whether an ensemble has members of its own here, so that the network's tensor only lends its shape."""
+def templates(loss: nn.Module, ties: list[Tie]) -> list[tuple[Slot, Slot]]:
+    """The slots that only lent their shape to an ensemble and are in no checkpoint, each with the members' slot."""
+    registered = by_tensor([tie for tie in ties if tie.registered])
+    pairs = (pair for pairs in functional_pairs(loss) for pair in pairs)
+    return [(own, leaf) for own, leaf in pairs if _has_own_members(own, leaf) and id(own.get()) not in registered]
+
+
+def _has_own_members(own: Slot, leaf: Slot) -> bool:
     if leaf.owner.batch_dims == 0:
         return False
     tensor = leaf.get()
@@ -162,24 +175,38 @@ def is_template(own: Slot, leaf: Slot) -> bool:
     return not (_repeats(tensor) and tensor.shape[0] > 1)
 
 
-def _broken_pairs(pairs: list[tuple[Slot, Slot]]) -> list[tuple[Slot, Slot]]:
-    """The leading and the stale slot of each pair that should share memory and does not."""
-    weights = [own.get() for own, _ in pairs if isinstance(own.get(), nn.Parameter)]
-    broken = []
-    for own, leaf in pairs:
-        ours, theirs = own.get(), leaf.get()
-        if is_template(own, leaf) or is_lazy(ours) or is_lazy(theirs):
+def _broken_pairs(loss: nn.Module, networks_lead: bool) -> Iterator[tuple[Slot, Slot, bool]]:
+    """The leading and the stale slot of each pair that came apart, and whether the stale one is an expansion."""
+    settled: set[Hashable] = set()  # a shared trunk belongs to the first network that has it
+    for pairs in functional_pairs(loss):
+        weights = [own.get() for own, _ in pairs if isinstance(own.get(), nn.Parameter)]
+        broken = [(own, leaf) for own, leaf in pairs if _came_apart(own, leaf)]
+        if any(not _is_view(own, leaf) and _were_set_apart(own.get(), leaf.get()) for own, leaf in broken):
             continue
-        if aliases(theirs, ours) and (theirs is ours or not isinstance(theirs, nn.Parameter)):
-            continue
-        if leaf.owner.batch_dims or (isinstance(ours, nn.Parameter) and not isinstance(theirs, nn.Parameter)):
-            if not ours.is_meta or theirs.is_meta:
-                broken.append((own, leaf))
-        elif _were_set_apart(ours, theirs):
-            return []
-        else:
-            broken.append((own, leaf) if _network_leads(ours, theirs, weights) else (leaf, own))
-    return broken
+        for own, leaf in broken:
+            ours, theirs = own.get(), leaf.get()
+            has_values = not ours.is_meta or theirs.is_meta
+            if _is_view(own, leaf):
+                if has_values:
+                    yield own, leaf, leaf.owner.batch_dims > 0
+            elif has_values and (networks_lead or (id(own.owner), own.key) in settled):
+                yield own, leaf, False
+            else:
+                yield (own, leaf, False) if _network_leads(ours, theirs, weights) else (leaf, own, False)
+        settled.update((id(own.owner), own.key) for own, _ in pairs)
+
+
+def _came_apart(own: Slot, leaf: Slot) -> bool:
+    ours, theirs = own.get(), leaf.get()
+    if theirs is ours or _has_own_members(own, leaf) or is_lazy(ours) or is_lazy(theirs):
+        return False
+    return isinstance(theirs, nn.Parameter) or not aliases(theirs, ours)
+
+
+def _is_view(own: Slot, leaf: Slot) -> bool:
+    """Whether the loss only ever had a view of the network's tensor here, as of a trunk that another trains."""
+    detached = isinstance(own.get(), nn.Parameter) and not isinstance(leaf.get(), nn.Parameter)
+    return detached or leaf.owner.batch_dims > 0
 
 
 def _place(tensor: torch.Tensor) -> tuple[torch.device, torch.dtype]:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torchrl.envs.llm.transforms import kl as stock
 
-from torchrl_devicefix.placement.devices import CPU, device_of, is_accelerator
+from torchrl_devicefix.placement.devices import device_of
 from torchrl_devicefix.swap import Upstream, fix
 
 FIX = "kl.move"
@@ -29,7 +29,7 @@ def _step(self: Any, upstream: Upstream, tensordict: Any, next_tensordict: Any) 
     if device is None:
         return upstream(tensordict, next_tensordict)
     if is_reward and self.coef.device != device and not self.coef.is_meta:  # the model was moved by itself
-        self.coef = self.coef.to(device)
+        self._buffers["coef"] = self.coef.to(device)
     origin = _data_device(next_tensordict) or _data_device(tensordict)
     io_device = vars(self).get("_io_device")
     if origin is None or (origin == device and io_device in (None, device)):
@@ -68,8 +68,8 @@ class KLRewardTransform(stock.KLRewardTransform):
     def __init__(self, upstream: Upstream, *args: Any, **kwargs: Any) -> None:
         upstream(*args, **kwargs)
         device = vars(self).get("_io_device") or device_of(self.ref_model)
-        if is_accelerator(device) or device == CPU:
-            self.coef: torch.Tensor = self.coef.to(device)
+        if device is not None and device.type != "meta":
+            self._buffers["coef"] = self.coef.to(device)
 
     @fix(FIX)
     def _load_from_state_dict(

@@ -1,0 +1,100 @@
+"""``check_loss`` on a user's own loss: it passes a sound one, and names the fault of a broken one."""
+
+import pytest
+import torch
+from tensordict import TensorDict
+from tensordict.nn import TensorDictModule, TensorDictParams
+from torchrl.objectives import LossModule
+from torchrl.objectives.utils import _vmap_func
+
+from tests.objectives import zoo
+from torchrl_devicefix.testing import ContractError
+from torchrl_devicefix.testing.losses import check_loss
+
+BATCH = zoo.batch_for("DDPGLoss")
+
+
+class TwinCritics(LossModule):
+    actor: TensorDictModule
+    actor_params: TensorDictParams
+    target_actor_params: TensorDictParams
+    critic: TensorDictModule
+    critic_params: TensorDictParams
+    target_critic_params: TensorDictParams
+
+    def __init__(self):
+        super().__init__()
+        trunk = zoo.trunk()
+        self.convert_to_functional(zoo.actor(trunk), "actor")
+        self.convert_to_functional(zoo.critic(trunk), "critic", 2, True, list(self.actor.parameters()))
+        self.critics = _vmap_func(self.critic, (None, 0))
+        self.register_buffer("gamma", torch.tensor(0.999))
+
+    def penalty(self, action):
+        return (action + torch.randn_like(action)).square().mean()
+
+    def forward(self, batch):
+        with self.actor_params.to_module(self.actor):
+            batch = self.actor(batch.select("observation"))
+        online, target = (
+            self.critics(batch, params)["state_action_value"]
+            for params in (self.critic_params, self.target_critic_params)
+        )
+        return TensorDict(loss=(online - self.gamma * target + 1).square().mean() + self.penalty(batch["action"]))
+
+
+class WithAttribute(TwinCritics):
+    def __init__(self):
+        super().__init__()
+        self.weights = torch.ones(zoo.ACT)
+
+    def penalty(self, action):
+        return (self.weights * action).mean()
+
+
+class WithUnsavedState(TwinCritics):
+    calls = 0
+
+    def penalty(self, action):
+        self.calls += 1
+        return self.calls * action.mean()
+
+
+@pytest.mark.fixes("losses.move", "losses.load", "losses.copy", match=r"critic_params\.\S+ is untied from actor")
+def test_a_users_own_loss_keeps_the_contract(accelerator):
+    check_loss(TwinCritics, BATCH, accelerator)
+
+
+def test_a_tensor_that_stays_behind_is_named(accelerator):
+    with pytest.raises(
+        ContractError, match=r"(?s)1 of 2.*move.fresh.*test_check_loss.py:\d+.*weights is on cpu"
+    ) as caught:
+        check_loss(WithAttribute, BATCH, accelerator, only=["move.fresh", "copy.pickle", "cast.float64"], skip="copy")
+    assert isinstance(caught.value.__cause__, RuntimeError)
+
+
+def test_wrong_numbers_are_found(accelerator):
+    with pytest.raises(ContractError, match=r"load.resume:\s+output\['loss'\] differs"):
+        check_loss(WithUnsavedState, BATCH, accelerator, only="load.resume")
+
+
+def test_the_random_stream_and_the_batch_are_left_alone(sim):
+    state, batch = torch.get_rng_state(), BATCH.clone()
+    check_loss(zoo.factory("TD3BCLoss"), batch, only="move.fresh")
+    assert torch.equal(torch.get_rng_state(), state)
+    assert (batch == BATCH).all()
+
+
+def test_bad_arguments_are_explained(accelerator):
+    loss = TwinCritics()
+    for error, message, args, kwargs in [
+        (TypeError, "function that builds", (loss, BATCH), {}),
+        (TypeError, "must be a tensordict", (TwinCritics, {}), {}),
+        (TypeError, "must return a LossModule", (zoo.actor, BATCH), {}),
+        (ValueError, "new networks each time", (lambda: loss, BATCH), {}),
+        (ValueError, "on the CPU", (lambda: TwinCritics().to(accelerator), BATCH), {}),
+        (ValueError, "no scenario named 'moves'", (TwinCritics, BATCH), {"only": "moves"}),
+        (ValueError, "no scenario to run", (TwinCritics, BATCH), {"only": "move", "skip": "move"}),
+    ]:
+        with pytest.raises(error, match=message):
+            check_loss(*args, accelerator, **kwargs)

@@ -1,0 +1,149 @@
+"""The contract of a loss: however it reached its device or dtype, it trains like its all-CPU twin."""
+
+from __future__ import annotations
+
+import functools
+import traceback
+import warnings
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from tensordict import TensorDictBase, is_tensor_collection
+from torchrl.objectives import LossModule
+
+from torchrl_devicefix.placement.devices import CPU, is_accelerator
+from torchrl_devicefix.testing import simulated_device
+from torchrl_devicefix.testing.contract import ContractError
+from torchrl_devicefix.testing.loss_trial import Outcome, Trial
+
+_META = torch.device("meta")
+_LINES_PER_SCENARIO = 6
+
+
+class _Scenario(NamedTuple):
+    updates: int  # how many the twin has had, to be where the scenario leaves the loss
+    run: Callable[[Callable[[], Trial], torch.device], Trial]
+
+
+_SCENARIOS = {
+    "move.fresh": _Scenario(0, lambda new, device: new().to(device).without_batch_device()),
+    "move.used": _Scenario(1, lambda new, device: new().update().to(device, through_parent=True)),
+    "move.back": _Scenario(1, lambda new, device: new().to(device).update().to(CPU)),
+    "cast.float64": _Scenario(1, lambda new, device: new().update().to(torch.float64)),
+    "cast.bfloat16": _Scenario(1, lambda new, device: new().update().to(torch.bfloat16)),
+    "meta.to_empty": _Scenario(0, lambda new, device: new().update().to(_META).to_empty(device).load(new())),
+    "meta.assign": _Scenario(1, lambda new, device: new().to(_META).load(new().update().to(device), assign=True)),
+    "copy.deepcopy": _Scenario(1, lambda new, device: new().update().deep_copy().to(device)),
+    "copy.pickle": _Scenario(1, lambda new, device: new().update().to(device).pickled()),
+    "load.resume": _Scenario(1, lambda new, device: new().to(device).load(new().update(), through_parent=True)),
+    "load.rollback": _Scenario(0, lambda new, device: new().update().load(new().to(device))),
+    "load.assign": _Scenario(0, lambda new, device: new().update().load(new().to(device), assign=True)),
+}
+
+
+def check_loss(
+    make_loss: Callable[[], LossModule],
+    batch: TensorDictBase,
+    device: torch.device | str | None = None,
+    *,
+    only: str | Iterable[str] | None = None,
+    skip: str | Iterable[str] = (),
+) -> None:
+    """Check that a loss trains like its all-CPU twin after every move, cast, copy and load.
+
+    Each scenario ends with a forward pass, a backward pass, an optimizer step, a target update and a second forward
+    pass. The outputs, the weights, their devices and the ties between them are then compared with the twin's.
+
+    Args:
+        make_loss: Builds the loss and its networks afresh, on the CPU in float32. It is called under a fixed seed.
+        batch: An input for the loss, on the CPU. It is not changed.
+        device: The second device. By default, the simulated one.
+        only: Scenarios to run, such as ``"copy.pickle"``, or groups of them: ``"move"``, ``"cast"``, ``"meta"``,
+            ``"copy"`` and ``"load"``. By default, all.
+        skip: Scenarios or groups to leave out.
+
+    Raises:
+        ContractError: The message lists what broke in each scenario, by attribute path.
+    """
+    if isinstance(make_loss, torch.nn.Module) or not callable(make_loss):
+        raise TypeError(f"make_loss must be a function that builds a new loss, but got a {type(make_loss).__name__}.")
+    if not is_tensor_collection(batch):
+        raise TypeError(f"batch must be a tensordict, but got a {type(batch).__name__}.")
+    names = [name for name in _expand(_SCENARIOS if only is None else only) if name not in _expand(skip)]
+    if not names:
+        raise ValueError("only and skip leave no scenario to run.")
+    second = simulated_device() if device is None else torch.empty(0, device=device).device
+    devices = [second.index] if is_accelerator(second) and second.type == "cuda" else []
+    with torch.random.fork_rng(devices), torch.enable_grad(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        _check_factory(make_loss)
+        failures, cause = _run(names, make_loss, batch, second)
+    if failures:
+        raise ContractError(
+            f"The loss failed {len(failures)} of {len(names)} scenarios.\n" + "\n".join(failures)
+        ) from cause
+
+
+def _expand(names: str | Iterable[str]) -> list[str]:
+    chosen = [names] if isinstance(names, str) else list(names)
+    known = {*_SCENARIOS, *(name.partition(".")[0] for name in _SCENARIOS)}
+    if unknown := [name for name in chosen if name not in known]:
+        raise ValueError(f"There is no scenario named {unknown[0]!r}. The scenarios are {', '.join(_SCENARIOS)}.")
+    return [name for name in _SCENARIOS if name in chosen or name.partition(".")[0] in chosen]
+
+
+def _check_factory(make_loss: Callable[[], LossModule]) -> None:
+    first, second = make_loss(), make_loss()
+    if not isinstance(first, LossModule):
+        raise TypeError(f"make_loss must return a LossModule, but returned a {type(first).__name__}.")
+    if first is second or set(first.parameters()) & set(second.parameters()):
+        raise ValueError("make_loss must build new networks each time, because the check moves and trains them.")
+    if any(weight.device != CPU for weight in first.parameters()):
+        raise ValueError("make_loss must build the loss on the CPU.")
+
+
+def _run(
+    names: list[str], make_loss: Callable[[], LossModule], batch: TensorDictBase, device: torch.device
+) -> tuple[list[str], Exception | None]:
+    """A report for each scenario that fails, and the first exception."""
+    trials: list[Trial] = []
+
+    def new() -> Trial:
+        trials.append(Trial(make_loss, batch))
+        return trials[-1]
+
+    @functools.cache
+    def twin(updates: int) -> Outcome:
+        return (new().update() if updates else new()).outcome()
+
+    failures, cause = [], None
+    for name in names:
+        expected = twin(_SCENARIOS[name].updates)  # an error here is no fault of a move, and is not caught
+        trials.clear()
+        try:
+            trials.insert(0, _SCENARIOS[name].run(new, device))
+            problems = trials[0].differences(expected)
+        except Exception as error:
+            cause = cause or error
+            problems = [_describe(error), *(trials[0].strays(attributes=True) + trials[0].broken_ties(expected))]
+        if problems:
+            failures.append(_report(name, problems))
+    return failures, cause
+
+
+def _describe(error: Exception) -> str:
+    """The error, with the innermost line that is neither torch's nor the plugin's."""
+    frames = traceback.extract_tb(error.__traceback__)
+    libraries = {"torch", "tensordict", "torchrl_devicefix"}
+    theirs = [frame for frame in frames if libraries.isdisjoint(Path(frame.filename).parts[-4:-1])] or frames
+    message = " ".join(str(error).split())
+    return f"{type(error).__name__} at {Path(theirs[-1].filename).name}:{theirs[-1].lineno}: {message[:300]}"
+
+
+def _report(name: str, problems: list[str]) -> str:
+    lines = problems[:_LINES_PER_SCENARIO]
+    if len(problems) > len(lines):
+        lines.append(f"and {len(problems) - len(lines)} more")
+    return "\n    ".join([f"{name}:", *lines])
