@@ -15,6 +15,7 @@ from torchrl_devicefix.swap.overrides import ABSENT, overrides_of, own_stock_att
 from torchrl_devicefix.swap.switchboard import selection
 
 STOCK_PASSES = "stock torchrl passes this test"
+TESTED_FIXES = pytest.StashKey[set[str]]()
 
 
 @contextlib.contextmanager
@@ -43,6 +44,13 @@ def pytest_generate_tests(metafunc):
         assert marker.args and set(marker.args) <= set(all_fixes()), f"unknown fix in {marker.args}"
         runs = [pytest.param(False, id="plugin"), pytest.param(True, id="stock", marks=pytest.mark.on_stock)]
         metafunc.parametrize("_on_stock", runs, indirect=True)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """Remember which fixes have a test on stock, before any test is deselected."""
+    markers = filter(None, (item.get_closest_marker("fixes") for item in items))
+    config.stash[TESTED_FIXES] = {name for marker in markers for name in marker.args}
 
 
 @pytest.fixture(autouse=True)

@@ -52,6 +52,7 @@ class Override:
 
     def __init__(self, target: type | ModuleType, name: str, body: Callable[..., Any]) -> None:
         self.target, self.name, self.body = target, name, body
+        self.owner: type | None = None  # our subclass that declares it
         self.live = False  # the swap runs the body
         self.usable = True  # upstream is what the body was written for
         self.covered: Any = ABSENT
@@ -149,6 +150,7 @@ class _Declaration:
     def __set_name__(self, owner: type, name: str) -> None:
         target = next(base for base in owner.__mro__[1:] if base.__module__.partition(".")[0] != PACKAGE)
         override = self.kind(target, name, self.body)
+        override.owner = owner
         overrides_of[self.fix_name].append(override)
         entry = override.drop_in_entry(owner)
         if entry is ABSENT:
