@@ -15,4 +15,10 @@ FIXES: tuple[Fix, ...] = (
         source="envs.batched",
         after="torchrl.envs",
     ),
+    Fix(
+        "envs.device_index",
+        "On an accelerator other than CUDA or MPS that is named without an index, ParallelEnv overwrites its results.",
+        source="envs.device_index",
+        after="torchrl.envs",
+    ),
 )
