@@ -1,5 +1,8 @@
-"""Finding out where tensors live and when they travel. It works on any accelerator."""
+"""Finding out where tensors live and when they travel, on any accelerator.
 
-from torchrl_devicefix.diagnostics.transfers import count_transfers
+The public names are listed in ``__init__.pyi`` and load on first use, since only ``audit`` needs torchrl.
+"""
 
-__all__ = ["count_transfers"]
+import lazy_loader as _lazy_loader
+
+__getattr__, __dir__, __all__ = _lazy_loader.attach_stub(__name__, __file__)
