@@ -1,4 +1,5 @@
 from .contract import ContractError as ContractError
+from .losses import check_loss as check_loss
 from .simulator.options import late_copies as late_copies
 from .simulator.options import no_float64 as no_float64
 from .simulator.registration import simulated_device as simulated_device
