@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -52,25 +53,18 @@ class _StackingCatFrames(torchrl.envs.CatFrames):
 
     @fix("catframes.offline")
     def unfolding(self, upstream: Upstream, tensordict: TensorDictBase) -> TensorDictBase:
-        # Upstream pairs ("next", key) with its root key only if that is a string, so it is given strings.
-        if not any(_is_next(key) and len(key) > 2 and key[1:] in self.in_keys for key in self.in_keys):
+        outputs = dict(zip(self.in_keys, self.out_keys, strict=True))
+        ours = [key for key in outputs if not self.future and _is_mispaired(key, outputs, tensordict, self.dim)]
+        if not ours:
             return upstream(tensordict)
-        names = {root: f"_stacked_{number}" for number, root in enumerate(map(_root, self.in_keys + self.out_keys))}
-
-        def flat(key: Any) -> NestedKey:
-            return ("next", names[_root(key)]) if _is_next(key) else names[key]
-
+        rest = [key for key in outputs if key not in ours]
         twin: Any = object.__new__(type(self))  # sampling threads share `self`
-        vars(twin).update(vars(self), _in_keys=[*map(flat, self.in_keys)], _out_keys=[*map(flat, self.out_keys)])
-        inputs = tensordict.select(("next", self.done_key), strict=False).copy()
-        for key in self.in_keys:
-            inputs.set(flat(key), tensordict[key])
-        outputs = twin.unfolding(inputs)
-        result = tensordict if outputs is inputs else tensordict.copy()
-        for key in self.out_keys:
-            result.set(key, outputs.get(flat(key)))
-        if self.mask_key is not None:
-            result.set(self.mask_key, outputs.get(self.mask_key))
+        vars(twin).update(vars(self), _in_keys=rest, _out_keys=[outputs[key] for key in rest])
+        result = twin.unfolding(tensordict)
+        for key in ours:  # as in the env, the next stack is this one moved on by a frame
+            stack, frame = result.get(outputs[unravel_key(key[1:])]), result.get(key)
+            width = frame.shape[self.dim]
+            result.set(outputs[key], torch.cat([stack.narrow(self.dim, width, (self.N - 1) * width), frame], self.dim))
         return result
 
 
@@ -94,9 +88,12 @@ def _restart(transform: Any, key: NestedKey, frame: Tensor, mask: Tensor) -> Ten
     return buffer.clone(memory_format=torch.contiguous_format)
 
 
-def _is_next(key: NestedKey) -> bool:
-    return isinstance(key, tuple) and key[0] == "next"
+def _is_mispaired(key: Any, keys: Collection[NestedKey], data: TensorDictBase, dim: int) -> bool:
+    """Whether this is a ("next", ...) key whose root key is stacked too, and which upstream gets wrong.
 
-
-def _root(key: Any) -> NestedKey:
-    return unravel_key(key[1:]) if _is_next(key) else key
+    Upstream finds the root key only if it is a string, and allows nothing, such as agents, between time and ``dim``.
+    """
+    if not isinstance(key, tuple) or key[0] != "next" or unravel_key(key[1:]) not in keys:
+        return False
+    frame = data.get(key, None)
+    return frame is not None and (len(key) > 2 or frame.ndim + dim > data.ndim)

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import pickle
-import random
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torchrl.envs import AsyncEnvPool, EnvBase, EnvCreator, TransformedEnv
 
@@ -18,6 +16,7 @@ from torchrl_devicefix.envs.transforms.collector_envs import call_on_envs
 from torchrl_devicefix.envs.transforms.learned_state import Learned, LocAndScale, Running
 from torchrl_devicefix.envs.transforms.surroundings import flatten
 from torchrl_devicefix.placement.batched import batched_base, call_in_workers, layers
+from torchrl_devicefix.placement.process_state import process_state_kept
 
 # The indices of the workers that lead to a transform, then its position among the transforms of that worker.
 Address = tuple[int, ...]
@@ -96,7 +95,7 @@ def _read_source(source: Any) -> list[Chain]:
     if isinstance(source, EnvBase):
         return _read(source)
     if isinstance(source, EnvCreator):
-        with _random_state_kept(), warnings.catch_warnings():
+        with process_state_kept(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "VecNorm wasn't initialized")
             env = source()  # it shares the statistics of all the creator's envs
             try:
@@ -156,21 +155,8 @@ def _write_pickled(env: EnvBase, plan: bytes) -> None:
 @contextlib.contextmanager
 def _as_found(batched: EnvBase) -> Iterator[None]:
     """Close a batched env again that was started only to be read."""
-    with _random_state_kept():
+    with process_state_kept():
         try:
             yield
         finally:
             batched.close(raise_if_closed=False)
-
-
-@contextlib.contextmanager
-def _random_state_kept() -> Iterator[None]:
-    """Building an env may draw random numbers or set a seed."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    cuda_devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
-    try:
-        with torch.random.fork_rng(devices=cuda_devices, device_type="cuda"):
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from torchrl_devicefix.envs.transforms.callers import building_parent
 from torchrl_devicefix.envs.transforms.rollback import Transform
+from torchrl_devicefix.envs.transforms.surroundings import env_of
 from torchrl_devicefix.swap import Upstream, fix
 
 Convert = Callable[[Tensor], Tensor]
@@ -21,6 +22,8 @@ class ActionDiscretizer(torchrl.envs.transforms.ActionDiscretizer, Transform):
     @fix("transforms.derived_tensors")
     def _load_from_state_dict(self, upstream: Upstream, state: dict[str, Any], prefix: str, *args: Any) -> None:
         # These two are registered when the action spec is first read, and are computed from it.
+        if f"{prefix}nvec" in state and (env := env_of(self)) is not None:
+            _ = env.input_spec
         state = dict(state)
         for name in ("intervals", "nvec"):
             if (own := self._buffers.get(name)) is None:

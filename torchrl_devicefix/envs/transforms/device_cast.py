@@ -14,8 +14,8 @@ from torchrl._utils import _make_ordinal_device
 from torchrl.envs.transforms._device import _do_nothing
 
 from torchrl_devicefix.envs.transforms.rollback import Transform
-from torchrl_devicefix.envs.transforms.surroundings import flatten
-from torchrl_devicefix.placement.devices import wait_for
+from torchrl_devicefix.envs.transforms.surroundings import env_of, flatten
+from torchrl_devicefix.placement.whereabouts import devices_in, spec_devices, wait_for_copies
 from torchrl_devicefix.swap import Upstream, fix
 
 
@@ -51,9 +51,22 @@ class DeviceCastTransform(torchrl.envs.DeviceCastTransform):
     @fix("transforms.device_cast")
     def _reset_env_preprocess(self, upstream: Upstream, tensordict: TensorDictBase | None) -> TensorDictBase | None:
         # The reset masks and the state that the env is given go the same way as actions.
-        if tensordict is not None and self._map_env_device and not self.enable_inv_on_reset:
-            return self._inv_call(tensordict)
-        return upstream(tensordict)
+        if tensordict is None or not self._map_env_device or self.enable_inv_on_reset:
+            return upstream(tensordict)
+        device = _origin(self) or (None if self.parent is None else _data_device(self.parent))
+        return tensordict if device is None else tensordict.to(device)
+
+    @fix("transforms.device_cast")
+    def _step(self, upstream: Upstream, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
+        result = upstream(tensordict, next_tensordict)
+        _bring_input_along(self, tensordict)
+        return result
+
+    @fix("transforms.device_cast")
+    def _reset(self, upstream: Upstream, tensordict: TensorDictBase, tensordict_reset: TensorDictBase) -> Any:
+        result = upstream(tensordict, tensordict_reset)
+        _bring_input_along(self, tensordict)
+        return result
 
 
 class Compose(torchrl.envs.Compose, Transform):
@@ -73,9 +86,7 @@ class CastingTransformedEnv(torchrl.envs.TransformedEnv):
         inner = args[0] if args else kwargs["base_env"]
         if isinstance(inner, torchrl.envs.TransformedEnv) and _casts(inner.transform) and self.base_env.device is None:
             # Unwrapping has sent every transform to the device that the cast leads to.
-            origins = {spec.device for spec in self.base_env.full_observation_spec.values(True, True)}
-            if len(origins) == 1:
-                self.transform.to(*origins)
+            self.transform.to(_data_device(self.base_env))
 
     @fix("transforms.device_cast")
     def _set_env(self, upstream: Upstream, env: Any, device: torch.device | None) -> None:
@@ -113,6 +124,25 @@ def _place_after_casts(transform: Any) -> None:
             leaf.to(device)
 
 
+def _data_device(env: Any) -> torch.device | None:
+    devices = spec_devices(env)
+    return devices.pop() if len(devices) == 1 else None
+
+
+def _bring_input_along(cast: Any, tensordict: TensorDictBase) -> None:
+    """Move the step's input, in place, for later transforms that read it, as StepCounter and RewardSum do.
+
+    Compose hands all its transforms the same input, which is the env's private copy.
+    """
+    env = env_of(cast)
+    if env is None or not cast._map_env_device or tensordict is None or tensordict.device == cast.device:
+        return
+    if flatten(env.transform)[-1] is not cast:
+        moved = tensordict.to(cast.device)
+        tensordict.clear().clear_device_().update(moved)
+        tensordict._set_device(cast.device)
+
+
 def _origin(cast: Any) -> torch.device | None:
     parent = cast.parent
     if parent is None or vars(cast).get("_orig_device_given", parent.device is None):
@@ -126,17 +156,7 @@ def _finished(cast: Any, destination: torch.device | None, *inputs: Any) -> Iter
     vars(cast).setdefault("_sync_device", _do_nothing)
     if destination is not None and destination.type != "cpu" and not torch.backends.mps.is_available():
         vars(cast).setdefault("_sync_orig_device_val", _do_nothing)  # upstream would look for one for ever
-    sources = set() if destination is None else {device for value in inputs for device in _devices(value)}
+    sources = {value.device for value in inputs if isinstance(value, Tensor)}
+    sources.update(*(devices_in(value) for value in inputs if is_tensor_collection(value)))
     yield
-    for device in sources - {destination}:
-        wait_for(device)
-
-
-def _devices(value: Any) -> set[torch.device]:
-    if isinstance(value, Tensor):
-        return {value.device}
-    if not is_tensor_collection(value):
-        return set()
-    if value.device is not None:
-        return {value.device}
-    return {leaf.device for leaf in value.values(True, True) if isinstance(leaf, Tensor)}
+    wait_for_copies(sources, destination)

@@ -16,6 +16,7 @@ from torchrl_devicefix.envs.transforms import lazy_buffers
 from torchrl_devicefix.envs.transforms.callers import building_parent
 from torchrl_devicefix.envs.transforms.lazy_buffers import holds_nothing, lazy_like
 from torchrl_devicefix.envs.transforms.surroundings import env_of, input_spec
+from torchrl_devicefix.placement.devices import CPU
 from torchrl_devicefix.swap import Upstream
 
 # A shape alone cannot tell 3 frames of 4 values from 4 frames of 3, or a batch dimension from a frame's.
@@ -120,8 +121,8 @@ def reset(
             continue
         transform._buffers[name] = _fitted_to(data, fresh.ndim, transform, history, name)
         mask = None if tensordict is None else tensordict.get(transform.reset_key, None)
-        if mask is not None and mask.device != data.device:  # there is a DeviceCastTransform in between
-            tensordict = tensordict.copy().clear_device_().set(transform.reset_key, mask.to(data.device))
+        if tensordict is not None and ((tensordict if mask is None else mask).device or CPU) != data.device:
+            tensordict = tensordict.to(data.device)  # the mask is read from it, or made on its device
     transform._input_batch_dims = fresh.ndim
     return upstream(tensordict, fresh)
 

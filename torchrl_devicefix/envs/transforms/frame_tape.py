@@ -16,7 +16,6 @@ from torch import Tensor
 
 from torchrl_devicefix.swap import StandIn, Upstream, fix
 
-_STACKS_PER_TAPE = 2
 # Only for the check of upstream's source: a subclass or patch that replaces `_call` is reached before this path.
 StandIn("catframes.fast", torchrl.envs.CatFrames, "_call")
 
@@ -28,11 +27,10 @@ class _Tape:
         self.layout = (length, dim)
         width = buffer.shape[dim] // length
         shape = list(buffer.shape)
-        shape[dim] *= _STACKS_PER_TAPE
-        places = range((_STACKS_PER_TAPE - 1) * length + 1)
+        shape[dim] = (2 * length - 1) * width  # the shortest on which rewinding copies no frame onto another
         with torch.inference_mode(buffer.is_inference()):
             memory = buffer.new_empty(shape)
-            self.stacks = [memory.narrow(dim, place * width, length * width) for place in places]
+            self.stacks = [memory.narrow(dim, place * width, length * width) for place in range(length)]
             self.newest = [stack.narrow(dim, (length - 1) * width, width) for stack in self.stacks]
             self.older_at_start = self.stacks[0].narrow(dim, 0, (length - 1) * width)
             self.newer_at_end = self.stacks[-1].narrow(dim, width, (length - 1) * width)

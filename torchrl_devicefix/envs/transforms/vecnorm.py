@@ -15,7 +15,7 @@ from torchrl_devicefix.envs.transforms import running_stats
 from torchrl_devicefix.envs.transforms.rollback import Transform
 from torchrl_devicefix.envs.transforms.running_stats import in_shared_memory, is_lent, leaves, overwrite, suffixed
 from torchrl_devicefix.envs.transforms.surroundings import env_of, input_device
-from torchrl_devicefix.placement.devices import CPU
+from torchrl_devicefix.placement.devices import CPU, is_accelerator
 from torchrl_devicefix.swap import Upstream, fix
 
 State = Mapping[str, Tensor]
@@ -39,6 +39,13 @@ class VecNormV2(torchrl.envs.VecNormV2, Transform):
                 if (group := getattr(self, name)).device not in (None, device):
                     setattr(self, name, group.copy().clear_device_())
         return upstream(fn, recurse=recurse)
+
+    @fix("transforms.vecnorm")
+    def _stateful_update(self, upstream: Upstream, data: TensorDictBase) -> None:
+        # Upstream moves the leaves to shared statistics, and a tensordict that has a device moves them back.
+        if is_accelerator(data.device) and not self.frozen and self._stats_are_shared():
+            data = data.to(CPU)
+        upstream(data)
 
     @fix("transforms.vecnorm")
     def _stateful_norm(self, upstream: Upstream, data: TensorDictBase) -> TensorDictBase:
