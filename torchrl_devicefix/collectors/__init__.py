@@ -47,4 +47,10 @@ FIXES: tuple[Fix, ...] = (
         source="collectors.multi_resume",
         after=_AFTER,
     ),
+    Fix(
+        "collectors.async_batched",
+        "AsyncBatchedCollector mixes devices unless it is told where both the policy and the envs are.",
+        source="collectors.async_batched",
+        after=_AFTER,
+    ),
 )

@@ -1,0 +1,38 @@
+"""An AsyncBatchedCollector finds out for itself where its policy and its envs are."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torchrl import collectors as stock
+
+from torchrl_devicefix.placement.devices import is_accelerator
+from torchrl_devicefix.placement.whereabouts import spec_devices, weights_device
+from torchrl_devicefix.swap import adds
+
+
+def _pool(collector: Any) -> Any:
+    try:
+        return vars(collector)["_env_pool"]
+    except KeyError:
+        raise AttributeError("_env_pool") from None
+
+
+def _take_pool(collector: Any, pool: Any) -> None:
+    """The only moment between building the envs and starting the threads that step them."""
+    vars(collector)["_env_pool"] = pool
+    if pool is None:
+        return
+    server, env_devices = collector._server, spec_devices(pool)
+    policy_device = getattr(server, "policy_device", None) or weights_device(getattr(server, "model", None))
+    if len(env_devices) != 1 or policy_device is None or not any(map(is_accelerator, (policy_device, *env_devices))):
+        return
+    server.policy_device = policy_device
+    if collector._env_device is None and env_devices != {policy_device}:
+        collector._env_device = env_devices.pop()
+
+
+class AsyncBatchedCollector(stock.AsyncBatchedCollector):
+    """A ``torchrl.collectors.AsyncBatchedCollector`` whose policy and envs may be apart with no device arguments."""
+
+    _env_pool = adds("collectors.async_batched")(property(_pool, _take_pool))  # type: ignore[type-var]
