@@ -4,6 +4,7 @@ import pytest
 import torch
 from tensordict import TensorDict
 from torchrl.collectors import AsyncCollector, MultiAsyncCollector, MultiSyncCollector, _multi_async
+from torchrl.data import LazyTensorStorage, ReplayBuffer
 
 from tests.collectors.builders import assert_same, counted, gaussian_policy, linear_policy, stacked, through_a_file
 from tests.collectors.test_resume import take
@@ -128,3 +129,14 @@ def test_an_asynchronous_collector_goes_on_after_a_save_and_a_load(monkeypatch, 
         collector.load_state_dict(state)
         take(batches)
         assert collector.stats()["frames"] == 120
+
+
+def test_a_paused_collector_can_be_saved():
+    buffer = ReplayBuffer(storage=LazyTensorStorage(64))
+    with running(MultiSyncCollector, counted, linear_policy(), replay_buffer=buffer) as collector:
+        collector.start()
+        with collector.pause():
+            state = through_a_file(collector.state_dict())
+            collector.load_state_dict(state)
+        assert collector.stats()["workers_alive"] == 2
+    assert {"worker0", "worker1", "traj_pool", "frames"} <= state.keys() and "devicefix" in state["worker1"]

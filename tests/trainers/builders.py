@@ -75,11 +75,8 @@ def algorithm_trainer(name, frames=16, device="cpu", seed=0, **options):
     else:
         loss = getattr(objectives, "ClipPPOLoss" if name == "PPO" else f"{name}Loss")(policy, critic())
         own = {"replay_buffer": replay_buffer(sampler=SamplerWithoutReplacement()), "num_epochs": 2}
-        own["gae"] = objectives.value.GAE(gamma=0.9, lmbda=0.9, value_network=loss.critic_network)
     common = _common(env, policy, loss, frames, device, seed, storing_device="cpu")
-    if "gae" in own:
-        own["gae"].to(device)
-    else:
+    if "num_epochs" not in own:
         own["target_net_updater"] = objectives.HardUpdate(loss, value_network_update_interval=3)
     if name == "TD3":
         actor_parameters = list(loss.actor_network_params.values(True, True))

@@ -36,6 +36,11 @@ def _wait_for_carrier(collector: Any, destination: torch.device | None) -> None:
 
 
 class CollectorDevices(Collector):
+    policy_device: torch.device | None
+    env_device: torch.device | None
+    _cast_to_env_device: bool
+    _policy_output_keys: Any
+
     _sync_policy = adds("collectors.waits")(_waiter("_sync_policy", "policy_device"))  # type: ignore[type-var]
     _sync_env = adds("collectors.waits")(_waiter("_sync_env", "env_device"))  # type: ignore[type-var]
     _sync_storage = adds("collectors.waits")(_waiter("_sync_storage", "storing_device"))  # type: ignore[type-var]
@@ -57,7 +62,6 @@ class CollectorDevices(Collector):
             if device is not None and (is_accelerator(device) or is_accelerator(self.env_device)):
                 self.policy_device = device
                 self._cast_to_policy_device = device != self.env_device
-                self._cast_to_env_device |= self._cast_to_policy_device
         if self.env_device is None and is_accelerator(self.policy_device) and spec_devices(self.env) == {CPU}:
             self.env_device = CPU
         if self.policy_device is not None and self.policy_device != self.env_device:

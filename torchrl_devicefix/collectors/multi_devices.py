@@ -21,6 +21,8 @@ FIX = "collectors.workers"
 
 
 class MultiCollectorDevices(MultiCollector):
+    policy_device: tuple[torch.device | None, ...]
+
     @fix(FIX)
     def _run_processes(self, upstream: Upstream) -> None:
         # Such weights reach the workers through the host, so the workers cannot tell where they belong.

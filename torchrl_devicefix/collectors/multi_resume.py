@@ -12,7 +12,6 @@ from torchrl.collectors import MultiAsyncCollector, MultiCollector, MultiSyncCol
 
 from torchrl_devicefix.collectors import record as records
 from torchrl_devicefix.collectors import unfinished
-from torchrl_devicefix.collectors.resume import COUNTERS
 from torchrl_devicefix.placement.host_state import copy_state
 from torchrl_devicefix.placement.shadowing import shadowed
 from torchrl_devicefix.swap import Upstream, fix
@@ -24,19 +23,19 @@ class MultiCollectorResume(MultiCollector):
     @fix(FIX)
     def state_dict(self, upstream: Upstream) -> OrderedDict:
         with _interrupting_workers(self, keep_batch=True):
-            state = upstream()
+            state = _state_while_paused(self, upstream) if _is_paused(self) else upstream()
         # An asynchronous worker is a batch ahead, so what the main process holds of its trajectory would have a gap.
         if isinstance(self, MultiSyncCollector) and (trajectories := unfinished.save(self)) is not None:
-            state[records.KEY] = records.pack({"trajectories": trajectories})
+            records.write(state, {"trajectories": trajectories})
         return state
 
     @fix(FIX)
     def load_state_dict(self, upstream: Upstream, state_dict: OrderedDict) -> None:
         names = [f"worker{index}" for index in range(self.num_workers)]
-        record = records.read(state_dict, (*names, *COUNTERS))
+        record = records.read(state_dict, tuple(names))
         if f"worker{self.num_workers}" in state_dict:
             raise ValueError(f"The collector's state is of more workers than the {self.num_workers} here.")
-        worker_records = [records.read(state_dict[name], COUNTERS) for name in names]
+        worker_records = [records.read(state_dict[name]) for name in names]
         with _interrupting_workers(self, keep_batch=False):
             with shadowed(self, running=False):
                 before = self.state_dict()
@@ -58,6 +57,22 @@ class MultiSyncCollectorResume(MultiSyncCollector):
         for batch in upstream():
             unfinished.hand_back(self, None if batch is None else batch.device)
             yield batch
+
+
+def _is_paused(collector: Any) -> bool:
+    return vars(collector).get("_running_free") is False  # it is set once the collector has been started
+
+
+def _state_while_paused(collector: Any, upstream: Upstream) -> OrderedDict:
+    """Upstream's request kills a paused worker, and a trainer pauses its collector in order to save."""
+    workers = copy_state(collector.map_fn("state_dict"))
+    with shadowed(collector, num_workers=0):
+        state = upstream()
+    for index, own in enumerate(workers):
+        own.pop("traj_pool", None)
+        state[f"worker{index}"] = own
+    state["traj_pool"] = collector._traj_pool.state_dict()
+    return state
 
 
 def _load_workers(collector: Any, state: Mapping[str, Any], indices: Any) -> dict[int, Exception]:

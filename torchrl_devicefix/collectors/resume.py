@@ -26,11 +26,11 @@ from torchrl_devicefix.placement.host_state import (
     random_streams,
     set_random_streams,
 )
+from torchrl_devicefix.placement.packed_record import KEY, UnsafeRecordError
 from torchrl_devicefix.placement.shadowing import shadowed
 from torchrl_devicefix.swap import Upstream, fix
 
 FIX = "collectors.resume"
-COUNTERS = ("frames", "iter")
 # Plain values on the instance.
 _NEEDS_RESET = "_needs_reset_after_load"
 _AT_CLOSE = "_env_state_at_close"
@@ -39,7 +39,7 @@ _AT_CLOSE = "_env_state_at_close"
 class CollectorResume(Collector):
     @fix(FIX)
     def state_dict(self, upstream: Upstream) -> OrderedDict:
-        at_close = vars(self).get(_AT_CLOSE)
+        at_close = self.__dict__.get(_AT_CLOSE)
         with shadowed(self.env, state_dict=OrderedDict) if at_close else contextlib.nullcontext():
             state = upstream()
         if at_close and "state_dict" in at_close:
@@ -47,8 +47,8 @@ class CollectorResume(Collector):
         state["env_state_dict"] = copy_state(state["env_state_dict"], device=None)  # steps change frames in place
         if not _collects_in_another_thread(self):
             try:
-                state[records.KEY] = records.pack(_record(self, at_close))
-            except records.UnsafeRecordError as error:
+                records.write(state, _record(self, at_close))
+            except UnsafeRecordError as error:
                 warnings.warn(f"The running episode is left out of the collector's state: {error}.", stacklevel=3)
         return state
 
@@ -56,7 +56,7 @@ class CollectorResume(Collector):
     def load_state_dict(self, upstream: Upstream, state_dict: OrderedDict, **kwargs: Any) -> None:
         strict, has_weights = kwargs.get("strict", True), hasattr(self, "_policy_w_state_dict")
         required = ("env_state_dict", "policy_state_dict")[: 1 + has_weights] if strict else ()
-        record = records.read(state_dict, (*required, *COUNTERS))
+        record = records.read(state_dict, required)
         if not has_weights and strict and state_dict.get("policy_state_dict"):
             raise ValueError("Underlying policy does not have state_dict to load policy_state_dict into.")
         with contextlib.ExitStack() as undo:
@@ -68,8 +68,8 @@ class CollectorResume(Collector):
             if record and record["original_policy"] is not None and (original := _copied_from(self)) is not None:
                 original.load_state_dict({**state_dict["policy_state_dict"], **record["original_policy"]}, **kwargs)
             undo.pop_all()
-        vars(self).pop(_AT_CLOSE, None)
-        vars(self)[_NEEDS_RESET] = not exact and (vars(self).get(_NEEDS_RESET, False) or not untouched)
+        self.__dict__.pop(_AT_CLOSE, None)
+        self.__dict__[_NEEDS_RESET] = not exact and (self.__dict__.get(_NEEDS_RESET, False) or not untouched)
         unfinished.load(self, record["trajectories"] if record and exact else None)
         if record and exact:
             self._carrier = carrier
@@ -83,7 +83,7 @@ class CollectorResume(Collector):
     @fix(FIX)
     def reset(self, upstream: Upstream, index: Any = None, **kwargs: Any) -> None:
         if index is None:
-            vars(self).pop(_NEEDS_RESET, None)
+            self.__dict__.pop(_NEEDS_RESET, None)
             unfinished.load(self, None)
         finish_loading(self)
         upstream(index, **kwargs)
@@ -96,7 +96,7 @@ class CollectorResume(Collector):
                 at_close = {"snapshot": snapshot_env(self.env)}
                 if isinstance(self.env, SerialEnv | ParallelEnv):
                     at_close["state_dict"] = copy_state(self.env.state_dict(), device=None)
-                vars(self)[_AT_CLOSE] = at_close
+                self.__dict__[_AT_CLOSE] = at_close
         return upstream(numel)
 
 
@@ -187,7 +187,7 @@ def _load_env(
             if options.get("strict", True):
                 raise ValueError(
                     f"The collector's state does not fit this env: {str(error).rstrip('. ')}. Nothing was loaded. "
-                    f"Delete the state's {records.KEY!r} entry to load the rest and start new episodes."
+                    f"Delete the state's {KEY!r} entry to load the rest and start new episodes."
                 ) from error
     # Upstream saves nothing of a plain env, and would then miss the keys of one that has parameters.
     if state.get("env_state_dict") or ("env_state_dict" in state and isinstance(env, TransformedEnv)):
@@ -216,7 +216,7 @@ def _load_the_rest(
     collector: Any, upstream: Upstream, state: Mapping[str, Any], options: Mapping[str, Any], new_ids: bool
 ) -> None:
     """Have upstream load the policy and the counters."""
-    state = {**state, **{name: int(state[name]) for name in COUNTERS}}
+    state = {**state, **{name: int(state[name]) for name in records.COUNTERS}}
     steering: dict[str, Any] = {"track_traj_ids": collector.track_traj_ids and new_ids}
     if not hasattr(collector, "_policy_w_state_dict"):  # upstream insists on one
         steering["_policy_w_state_dict"], state["policy_state_dict"] = torch.nn.Module(), {}

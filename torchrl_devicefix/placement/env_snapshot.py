@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickle
 from collections.abc import Mapping
 from typing import Any
 
@@ -24,23 +25,23 @@ from torchrl_devicefix.placement.whereabouts import spec_devices
 _EPISODE_ATTRIBUTES = {RandomTruncationTransform: ("_horizons", "_first_episode", "_initialized")}
 
 
-def snapshot_env(env: EnvBase, own_process: bool = False) -> dict[str, Any]:
+def snapshot_env(env: EnvBase) -> dict[str, Any]:
     """Copy the state of every transform and simulation to the host. A closed batched env is started anew."""
     *transformed, base = layers(env)
     snapshot: dict[str, Any] = {"transforms": [_snapshot_transform(layer.transform) for layer in transformed]}
     if isinstance(base, SerialEnv | ParallelEnv):
-        arguments = [(isinstance(base, ParallelEnv),)] * base.num_workers
-        snapshot["workers"] = call_in_workers(base, snapshot_env, arguments)
+        if isinstance(base, ParallelEnv):
+            snapshot["workers"] = list(map(pickle.loads, call_in_workers(base, _snapshot_process)))
+        else:
+            snapshot["workers"] = call_in_workers(base, snapshot_env)
         # Workers take all that is not an action from these, and a partial reset shows them to the transforms.
         snapshot["buffers"] = encode_tensordict(base.shared_tensordict_parent) if base._use_buffers else None
     else:
         snapshot["simulation"] = _simulation_of(base)
-    if own_process:
-        snapshot["random"] = random_streams(spec_devices(env))
     return snapshot
 
 
-def restore_env(env: EnvBase, snapshot: Mapping[str, Any], own_process: bool = False) -> bool:
+def restore_env(env: EnvBase, snapshot: Mapping[str, Any]) -> bool:
     """Load a snapshot, and say whether every simulation is back. If not, the env needs a reset.
 
     After an error the env is partly loaded; restore an earlier snapshot to undo that.
@@ -53,14 +54,14 @@ def restore_env(env: EnvBase, snapshot: Mapping[str, Any], own_process: bool = F
     for layer, state in zip(transformed, snapshot["transforms"], strict=True):
         _restore_transform(layer, state)
     if isinstance(base, SerialEnv | ParallelEnv):
-        arguments = [(worker, isinstance(base, ParallelEnv)) for worker in snapshot["workers"]]
-        restored = all(call_in_workers(base, restore_env, arguments))
+        if isinstance(base, ParallelEnv):
+            restored = all(call_in_workers(base, _restore_process, [(pickle.dumps(w),) for w in snapshot["workers"]]))
+        else:
+            restored = all(call_in_workers(base, restore_env, [(worker,) for worker in snapshot["workers"]]))
         if restored and base._use_buffers and snapshot["buffers"] is not None:
             base.shared_tensordict_parent.update_(decode_tensordict(snapshot["buffers"]))
     elif restored := snapshot["simulation"] is not None and hasattr(type(base), "set_simulation_state"):
         base.set_simulation_state(snapshot["simulation"])
-    if restored and own_process and "random" in snapshot:
-        set_random_streams(snapshot["random"], spec_devices(env))
     return restored
 
 
@@ -77,6 +78,19 @@ def load_env_state_dict(env: EnvBase, state: Mapping[str, Any], options: Mapping
     if isinstance(env, ParallelEnv):
         state = copy_state(dict(state))  # sending a tensor would move the caller's own to shared memory
     call_in_workers(env, load_env_state_dict, [(state[name], options) for name in names])
+
+
+def _snapshot_process(env: EnvBase) -> bytes:
+    """Bytes, because each tensor that crosses a pipe takes a file descriptor."""
+    return pickle.dumps({**snapshot_env(env), "random": random_streams(spec_devices(env))})
+
+
+def _restore_process(env: EnvBase, pickled: bytes) -> bool:
+    snapshot = pickle.loads(pickled)
+    restored = restore_env(env, snapshot)
+    if restored and "random" in snapshot:
+        set_random_streams(snapshot["random"], spec_devices(env))
+    return restored
 
 
 def _describe(transformed: int, workers: int) -> str:

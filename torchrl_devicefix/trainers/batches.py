@@ -25,11 +25,14 @@ class ValueEstimatorHook(trainers.trainers.ValueEstimatorHook):
 
     @fix(FIX)
     def __call__(self, upstream: Upstream, batch: TensorDictBase | None) -> TensorDictBase | None:
-        moved = _brought_to(self.value_estimator, batch)
+        if batch is None:
+            return upstream(batch)
+        # An estimator does not count its value network among its own modules.
+        network = getattr(self.value_estimator, "value_network", None)
+        moved = _brought_to(self.value_estimator if device_of(network) is None else network, batch)
         estimated = upstream(moved)
         if moved is not batch and estimated is moved:  # the logging hooks read the estimates from the collected batch
-            new = [key for key in estimated.keys(True, True) if key not in batch.keys(True, True)]  # type: ignore[union-attr]
-            batch.update(estimated.select(*new))  # type: ignore[union-attr]
+            batch.update(estimated.exclude(*batch.keys(True, True)))
         return estimated
 
 

@@ -11,11 +11,11 @@ from tensordict import TensorDictBase
 from torchrl import checkpoint, data
 
 from torchrl_devicefix.placement.host_state import copy_state, random_streams, set_random_streams
+from torchrl_devicefix.placement.packed_record import KEY
 from torchrl_devicefix.swap import Upstream, fix
 
 FIX = "trainers.components"
 _KNOWN = ("cuda", "xpu", "mps")
-_KEY = "devicefix"
 _VERSION = 1
 
 
@@ -26,7 +26,7 @@ class GlobalRNGState(checkpoint.GlobalRNGState):
     def state_dict(self, upstream: Upstream) -> dict[str, Any]:
         state = upstream()
         if devices := _other_accelerators():
-            state[_KEY] = {"version": _VERSION, "streams": random_streams(devices)}
+            state[KEY] = {"version": _VERSION, "streams": random_streams(devices)}
         return state
 
     @fix(FIX)
@@ -38,16 +38,18 @@ class GlobalRNGState(checkpoint.GlobalRNGState):
                 state.pop(key, None)
             elif isinstance(state.get(key), list):
                 state[key] = state[key][: backend.device_count()]
-        if state.get(_KEY, {}).get("version") == _VERSION:
-            set_random_streams(state[_KEY]["streams"], _other_accelerators())
+        if state.get(KEY, {}).get("version") == _VERSION:
+            set_random_streams(state[KEY]["streams"], _other_accelerators())
         upstream(state)
 
 
 def _other_accelerators() -> list[torch.device]:
-    device = torch.accelerator.current_accelerator(check_available=True)
-    if device is None or device.type in _KNOWN:
+    """The devices of an out-of-tree backend, if it is in use. Asking one that is not would start it."""
+    name = torch._C._get_privateuse1_backend_name()
+    backend: Any = getattr(torch, name, None)
+    if backend is None or not getattr(backend, "is_initialized", backend.is_available)():
         return []
-    return [torch.device(device.type, index) for index in range(torch.get_device_module(device).device_count())]
+    return [torch.device(name, index) for index in range(backend.device_count())]
 
 
 class EmptyStorageCheckpointer(data.TensorStorageCheckpointer):
@@ -61,6 +63,8 @@ class EmptyStorageCheckpointer(data.TensorStorageCheckpointer):
 
 
 class StorageOnItsDevice(data.TensorStorage):
+    _storage: Any
+
     @fix(FIX)
     def load_state_dict(self, upstream: Upstream, state_dict: dict[str, Any]) -> None:
         if self._storage is None and not state_dict["initialized"]:

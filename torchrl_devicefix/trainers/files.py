@@ -26,8 +26,8 @@ def check_complete(path: str | Path) -> None:
         except ValueError as error:
             raise CheckpointError(f"The checkpoint is truncated or damaged: {index} is not JSON.") from error
         for name, entry in entries.items():
-            file = index.with_name(f"{name}.memmap") if "/" not in name else None
-            if file is not None and file.is_file() and file.stat().st_size < (size := _bytes_of(entry)):
+            file = index.parent / f"{name}.memmap"
+            if file.is_file() and file.stat().st_size < (size := _bytes_of(entry)):
                 raise CheckpointError(f"The checkpoint is truncated: {file} has {file.stat().st_size} of {size} bytes.")
 
 

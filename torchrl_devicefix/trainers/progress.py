@@ -12,7 +12,8 @@ from torchrl.checkpoint import GlobalRNGState
 from torchrl.objectives.utils import TargetNetUpdater
 from torchrl.trainers import trainers
 
-KEY = "devicefix"
+from torchrl_devicefix.placement.packed_record import KEY
+
 VERSION = 1
 _STATEFUL_HOOKS = (TargetNetUpdater, trainers.UpdateWeights, trainers.RewardNormalizer, trainers.CountFramesLog)
 _PLAIN = (torch.Tensor, torch.device, torch.dtype, bool, int, float, str, bytes, type(None))

@@ -16,10 +16,11 @@ from torchrl.collectors import BaseCollector
 from torchrl.modules import RandomPolicy
 
 from torchrl_devicefix.placement.host_state import copy_state
+from torchrl_devicefix.placement.packed_record import KEY
 from torchrl_devicefix.placement.shadowing import shadowed
 from torchrl_devicefix.swap import Upstream, fix
 from torchrl_devicefix.trainers.files import check_complete
-from torchrl_devicefix.trainers.progress import KEY, Progress
+from torchrl_devicefix.trainers.progress import Progress
 from torchrl_devicefix.trainers.rollback import undone_on_error
 
 FIX = "trainers.resume"
