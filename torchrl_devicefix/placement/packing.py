@@ -16,7 +16,7 @@ _LARGEST_PACKED_BYTES = 1 << 20
 def upload_packed(tensors: Sequence[torch.Tensor], device: torch.device) -> list[torch.Tensor]:
     """Do ``[tensor.to(device) for tensor in tensors]`` with one copy for all the small host tensors.
 
-    The copy blocks, so the sources can be reused at once. Each result has a storage of its own: views of one
+    The sources can be reused at once. Each result has a storage of its own: views of one
     buffer would share a version counter, and ``torch.save`` refuses them when their dtypes differ.
     """
     groups: defaultdict[torch.dtype, list[int]] = defaultdict(list)
@@ -29,7 +29,8 @@ def upload_packed(tensors: Sequence[torch.Tensor], device: torch.device) -> list
         # Widest first, so that every group starts at a multiple of its item size.
         dtypes = sorted(groups, key=lambda dtype: -dtype.itemsize)
         rows = [torch.cat([tensors[index].reshape(-1) for index in groups[dtype]]) for dtype in dtypes]
-        buffer = torch.cat([row.view(torch.uint8) for row in rows]).to(device)
+        # Nobody else holds the host buffer, so the copy needs no wait, except on MPS, which lets it be freed early.
+        buffer = torch.cat([row.view(torch.uint8) for row in rows]).to(device, non_blocking=device.type != "mps")
         for dtype, chunk in zip(dtypes, buffer.split([row.nbytes for row in rows]), strict=True):
             sizes = [tensors[index].numel() for index in groups[dtype]]
             for index, flat in zip(groups[dtype], torch.split_with_sizes_copy(chunk.view(dtype), sizes), strict=True):

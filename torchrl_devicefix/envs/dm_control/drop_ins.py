@@ -1,0 +1,33 @@
+"""The public classes, which carry every fix whether or not the swap is on."""
+
+from __future__ import annotations
+
+from torchrl_devicefix.envs.dm_control.copying import _Copies
+from torchrl_devicefix.envs.dm_control.fast_rollout import _FastRollout
+from torchrl_devicefix.envs.dm_control.fast_step import _FastStep
+from torchrl_devicefix.envs.dm_control.gl_errors import _GLErrors
+from torchrl_devicefix.envs.dm_control.simulation_state import _SimulationState
+from torchrl_devicefix.envs.dm_control.specs import _Specs
+from torchrl_devicefix.envs.dm_control.suite import _Suite, _Workers
+from torchrl_devicefix.envs.dm_control.wrapper import _AnyEnv
+
+
+class DMControlWrapper(_FastRollout, _FastStep, _GLErrors, _SimulationState, _Specs, _AnyEnv, _Copies):
+    """torchrl's ``DMControlWrapper`` for any ``dm_env.Environment``. It takes upstream's arguments and these.
+
+    Keyword Args:
+        seed: Seeds the environment's random streams. ``_seed`` means the same.
+        dtype: The dtype of floating-point specs and data. By default it is the simulator's, or float32 on a
+            device without float64.
+        categorical_action_encoding: Whether discrete values are indices instead of one-hot vectors.
+    """
+
+
+class DMControlEnv(_Suite, DMControlWrapper, metaclass=_Workers):
+    """torchrl's ``DMControlEnv``. It takes upstream's arguments, those of ``DMControlWrapper``, and these.
+
+    Keyword Args:
+        render_kwargs: Passed to ``physics.render``, such as ``{"height": 84, "width": 84}``.
+        task_kwargs: Passed to the task, such as ``{"time_limit": 5}``.
+        visualize_reward: Whether the colours in rendered frames show the reward.
+    """

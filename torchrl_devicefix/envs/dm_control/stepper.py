@@ -1,0 +1,207 @@
+"""One step of a DMControl env, with all that follows from its specs worked out beforehand."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+from torchrl import _utils as torchrl_utils
+from torchrl.data import tensor_specs
+from torchrl.envs import GymLikeEnv
+from torchrl.envs.utils import _StepMDP
+
+from torchrl_devicefix.envs.dm_control import frame_skip, structures
+from torchrl_devicefix.envs.dm_control.specs import converted_action_spec
+from torchrl_devicefix.envs.dm_control.transitions import NO_BATCH, unbatched
+from torchrl_devicefix.placement.devices import CPU
+from torchrl_devicefix.placement.packing import upload_packed
+from torchrl_devicefix.swap import StandIn
+
+FIX = "dm_control.fast_step"
+FLAGS = ("truncated", "done", "terminated")  # in upstream's order
+
+READERS = (
+    *("_output_transform", "read_action", "read_done", "read_obs", "_read_obs_eager"),
+    *("read_reward", "_read_reward_eager"),
+)
+# These two only have the source reviewed. A subclass's _step still reaches ours through super().
+StandIn(FIX, GymLikeEnv, "_step")
+StandIn(FIX, _StepMDP, "__call__", "_exclude", "_grab_and_place")
+
+_ARRAY_SPECS = (
+    *(tensor_specs.BoundedContinuous, tensor_specs.BoundedDiscrete),
+    *(tensor_specs.UnboundedContinuous, tensor_specs.UnboundedDiscrete),
+)
+# numpy converts to these exactly as torch does.
+_NUMPY_DTYPES = {
+    getattr(torch, name): np.dtype(name)
+    for name in ("float64", "float32", "int64", "int32", "int16", "int8", "uint8", "bool")
+}
+_FALSE, _TRUE = np.array([False]), np.array([True])
+_LAST = 2  # dm_env.StepType.LAST
+
+
+class Stepper:
+    """Holds no reference to its env, which is the key under which it is cached."""
+
+    def __init__(self, env: Any) -> None:
+        self.device: torch.device | None = env.device
+        self.on_host = self.device in (None, CPU)
+        self.observations = {key: _layout(spec) for key, spec in env.observation_spec.items()}
+        self.reward_shape, self.reward_dtype = _layout(env.reward_spec)
+        self.action_key = env.action_key
+        native = converted_action_spec(env)
+        self.action_is_array = type(env.full_action_spec[self.action_key]) in _ARRAY_SPECS and (
+            native is None or (not structures.is_nest(native) and bool(native.shape))
+        )
+        self.action_dtype = native.dtype if native is not None and self.action_is_array else None
+        # The suite's tasks only copy the action into float64, so it can take the cheapest way there.
+        self.action_is_copied = self.action_is_array and _is_suite_task(env._env)
+        self.pixel_wrappers = frame_skip.pixel_wrappers(env._env)
+        self.step_mdp = env._step_mdp
+        self._uploaded_flags: list[tuple[torch.Tensor, bool]] = []
+
+    def simulate(self, env: Any, action: Any) -> tuple[dict[str, np.ndarray], Any, bool, bool]:
+        """Return copies of the observations, the reward, and whether the episode is terminated and truncated."""
+        if self.action_dtype is not None:
+            action = action.astype(self.action_dtype)
+        frames = env.wrapper_frame_skip
+        if frames == 1:
+            time_step = env._env.step(action)
+            reward = 0 if time_step.reward is None else 0 + time_step.reward  # upstream's sum turns -0.0 into 0.0
+        elif self.pixel_wrappers:
+            with frame_skip.rendering_last_of(frames, self.pixel_wrappers):
+                time_step, reward = _repeat(env._env, action, frames)
+        else:
+            time_step, reward = _repeat(env._env, action, frames)
+        observation, arrays = time_step.observation, {}
+        if not isinstance(observation, dict) or "state" in observation:
+            observation = structures.as_dicts(structures.observation_entries(observation), np.asarray)
+        for key, value in observation.items():
+            shape, dtype = self.observations[key]
+            array = np.array(value, dtype, order="C")
+            arrays[key] = array if array.shape == shape else _reshaped(array, shape)
+        if time_step.step_type != _LAST:
+            return arrays, reward, False, False
+        truncated = bool(np.isclose(time_step.discount, 1))
+        return arrays, reward, not truncated, truncated
+
+    def step(self, env: Any, action: torch.Tensor) -> tuple[TensorDict, bool]:
+        """Return what upstream's ``_step`` does, and the done flag on the host."""
+        if self.action_is_copied and action.is_cpu:
+            native = np.array(action.tolist())
+        else:
+            native = action.numpy(force=True) if self.action_is_array else env.read_action(action)
+        arrays, reward, terminated, truncated = self.simulate(env, native)
+        done = terminated or truncated
+        arrays["reward"] = self.reward_array(reward)
+        arrays["truncated"] = (_TRUE if truncated else _FALSE).copy()
+        arrays["done"] = (_TRUE if done else _FALSE).copy()
+        arrays["terminated"] = (_TRUE if terminated else _FALSE).copy()
+        tensors = self.tensors(arrays)
+        if not self.on_host:
+            self._uploaded_flags = [(tensors[flag], bool(arrays[flag][0])) for flag in FLAGS]
+        return unbatched(tensors, self.device), done
+
+    def host_value(self, flag: torch.Tensor) -> bool | None:
+        """The value of a flag that the last step sent to the device, unless something has written to it since."""
+        for uploaded, value in self._uploaded_flags:
+            if flag is uploaded and not flag.is_inference() and not flag._version:
+                return value
+        return None
+
+    def reward_array(self, reward: Any) -> np.ndarray:
+        array = np.empty(self.reward_shape, self.reward_dtype)
+        array[...] = reward
+        return array
+
+    def tensors(self, arrays: dict[str, np.ndarray]) -> dict[str, torch.Tensor]:
+        tensors = {key: torch.from_numpy(array) for key, array in arrays.items()}
+        if self.on_host or self.device is None:
+            return tensors
+        return dict(zip(tensors, upload_packed(list(tensors.values()), self.device), strict=True))
+
+
+# Off the instances, so that their pickles need no plugin. The first item is the env's own cached _StepMDP.
+_steppers: weakref.WeakKeyDictionary[Any, tuple[Any, Any, Stepper | None]] = weakref.WeakKeyDictionary()
+
+
+def is_traced() -> bool:
+    """Whether torch.compile or torchrl's profiler is looking for upstream's own calls."""
+    return torch.compiler.is_compiling() or torchrl_utils._PROFILING_ENABLED
+
+
+def stepper_for(env: Any, bypassed: StandIn) -> Stepper | None:
+    """The env's stepper, or ``None`` if a subclass, an option or a spec needs upstream's code."""
+    if is_traced() or tensor_specs._CHECK_SPEC_ENCODE:
+        return None
+    state = env.__dict__
+    if state["_info_dict_reader"] or not (state["_convert_actions_to_numpy"] and bypassed.holds(env)):
+        return None
+    # torchrl empties _cache whenever a spec or the device changes, and fills it only while the specs are locked.
+    known = _steppers.get(env)
+    if known is not None and known[0] is state["_cache"].get("_step_mdp") and known[1] == id(state["_env"]):
+        return known[2]
+    if not env.is_spec_locked:
+        return None
+    stepper = Stepper(env) if _has_plain_specs(env) else None
+    _steppers[env] = (env._step_mdp, id(env._env), stepper)
+    return stepper
+
+
+def is_any_set(env: Any, flags: list[torch.Tensor]) -> bool:
+    """Whether one of these done flags, which come from ``env`` or from transforms on it, is set. At most one wait."""
+    if all(flag.is_cpu for flag in flags):
+        return any(flags)
+    *_, stepper = _steppers.get(env, (None,))
+    values = [None if stepper is None else stepper.host_value(flag) for flag in flags]
+    return bool(torch.stack(flags).any()) if None in values else any(values)
+
+
+def _has_plain_specs(env: Any) -> bool:
+    outputs = [*env.observation_spec.values(), *env.full_reward_spec.values()]
+    flags = dict(env.full_done_spec.items())
+    return (
+        env.batch_size == NO_BATCH
+        and env.reward_keys == ["reward"]
+        and not structures.is_nest(env.__dict__.get("_native_specs", {}).get("reward"))
+        and len(env.action_keys) == 1
+        and isinstance(env.action_key, str)
+        and env.full_state_spec.is_empty()
+        and flags.keys() == set(FLAGS)
+        and all(spec.shape == (1,) and spec.dtype is torch.bool for spec in flags.values())
+        and all(type(spec) in _ARRAY_SPECS and spec.dtype in _NUMPY_DTYPES for spec in outputs)
+        and all(spec.device == (env.device or CPU) and -1 not in spec.shape for spec in outputs)
+    )
+
+
+def _is_suite_task(simulator: Any) -> bool:
+    task_module = type(getattr(simulator, "task", None)).__module__
+    return type(simulator).__module__ == "dm_control.rl.control" and task_module.startswith("dm_control.suite.")
+
+
+def _layout(spec: Any) -> tuple[tuple[int, ...], np.dtype[Any]]:
+    return tuple(spec.shape), _NUMPY_DTYPES[spec.dtype]
+
+
+def _repeat(simulator: Any, action: Any, frames: int) -> tuple[Any, Any]:
+    reward = 0
+    for _ in range(frames):
+        time_step = simulator.step(action)
+        if time_step.reward is not None:
+            reward = reward + time_step.reward
+        if time_step.step_type == _LAST:
+            break
+    return time_step, reward
+
+
+def _reshaped(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    try:
+        return array.reshape(shape)
+    except ValueError as error:
+        raise RuntimeError(
+            f"Shape mismatch: an observation has the shape {array.shape}, and its spec {shape}."
+        ) from error

@@ -1,0 +1,77 @@
+"""From one step to the next, for an env with no batch and no nested keys."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from tensordict import TensorDict, TensorDictBase, is_tensor_collection
+from torchrl.envs.utils import _terminated_or_truncated
+
+NO_BATCH = torch.Size()
+_EMPTY = vars(TensorDict._new_unsafe({}, NO_BATCH))
+
+Advance = Callable[[Any, Any], tuple[Any, Any, Any] | None]
+"""Steps an env. Returns the stepped tensordict, the next one, and whether it is done, or ``None`` to hand over."""
+
+
+def unbatched(entries: dict[str, Any], device: torch.device | None) -> TensorDict:
+    """A tensordict that takes over ``entries``, which are on ``device``, with no check and no copy."""
+    tensordict = TensorDict.__new__(TensorDict)
+    tensordict.__dict__.update(_EMPTY)
+    tensordict._tensordict, tensordict._device = entries, device
+    return tensordict
+
+
+def is_plain(tensordict: Any) -> bool:
+    """Whether the tensordict has no batch, no mask of partial steps and no outputs that were set in advance."""
+    if type(tensordict) is not TensorDict or tensordict._batch_size:
+        return False
+    entries = tensordict._tensordict
+    return "next" not in entries and "_step" not in entries
+
+
+def has_no_loop_options(env: Any) -> bool:
+    state = env.__dict__
+    return not (state.get("_compiled_step_and_maybe_reset") or state.get("_torchrl_native_autoreset"))
+
+
+def next_root(step_mdp: Any, tensordict: TensorDict) -> TensorDict:
+    """What upstream's ``step_mdp`` makes of a tensordict that has just been stepped."""
+    entries, dropped = tensordict._tensordict, step_mdp.exclude_from_root
+    root = {}
+    for key, value in entries.items():
+        if key not in dropped:
+            root[key] = value if type(value) is torch.Tensor or not is_tensor_collection(value) else value.copy()
+    outputs = entries["next"]._tensordict
+    for key in step_mdp.keys_from_next:
+        root[key] = outputs[key]
+    return unbatched(root, tensordict._device)
+
+
+def wants_plain_loop(options: dict[str, Any]) -> bool:
+    """Whether these arguments of ``_rollout_stop_early`` leave nothing to do but act and step."""
+    special = ("break_when_all_done", "auto_cast_to_device", "storing_device")
+    return options["callback"] is None and not any(options[name] for name in special)
+
+
+def until_done(env: Any, advance: Advance, options: dict[str, Any]) -> list[TensorDictBase]:
+    tensordict, policy = options["tensordict"], options["policy"]
+    steps: list[TensorDictBase] = []
+    for _ in range(options["max_steps"]):
+        if (acted := policy(tensordict)) is not tensordict:
+            tensordict.update(acted)
+        stepped, tensordict, done = advance(env, tensordict) or _advance_with_upstream(env, tensordict)
+        steps.append(stepped if steps else stepped.copy())  # the first may be the caller's
+        if done:
+            break
+    return steps
+
+
+def _advance_with_upstream(env: Any, tensordict: Any) -> tuple[Any, Any, Any]:
+    stepped = env.step(tensordict)
+    root = env._step_mdp(stepped)
+    if env._post_step_mdp_hooks is not None:
+        stepped, root = env._post_step_mdp_hooks(stepped, root)
+    return stepped, root, _terminated_or_truncated(root, env.full_done_spec, key=None)
