@@ -12,7 +12,7 @@ import pytest
 import torchrl_devicefix
 from torchrl_devicefix.swap.catalogue import all_fixes
 from torchrl_devicefix.swap.overrides import ABSENT, overrides_of, own_stock_attribute
-from torchrl_devicefix.swap.switchboard import selection
+from torchrl_devicefix.swap.switchboard import select, selection
 
 STOCK_PASSES = "stock torchrl passes this test"
 TESTED_FIXES = pytest.StashKey[set[str]]()
@@ -30,7 +30,7 @@ def stock_torchrl():
                 assert entry is own_stock_attribute(override.target, override.name), override.name
         yield
     finally:
-        torchrl_devicefix.patch(only=before)
+        select(before)
 
 
 def pytest_configure(config):

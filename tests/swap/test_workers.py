@@ -30,7 +30,7 @@ if __name__ == "__main__":
     multiprocessing.set_start_method(sys.argv[1])
     results = multiprocessing.Queue()
     for depth, choice in enumerate([["recorder.deterministic"], []]):
-        torchrl_devicefix.patch(only=choice)
+        torchrl_devicefix.patch(only=choice, skip="cluster")
         worker = multiprocessing.Process(target=report, args=(results, depth))
         worker.start()
         names, early = results.get(timeout=60)

@@ -37,6 +37,7 @@ class Fix:
         after: The upstream module whose import brings the fix in.
         during_import: Makes a context manager that is held while ``after`` is being imported.
         not_needed: Says why the installed upstream does without the fix, or returns ``None``.
+        carrier: It takes the other fixes to workers, so ``patch(only=...)`` selects it along with any of them.
     """
 
     name: str
@@ -45,6 +46,7 @@ class Fix:
     after: str
     during_import: Callable[[], AbstractContextManager[object]] | None = None
     not_needed: Callable[[], str | None] | None = None
+    carrier: bool = False
 
     @property
     def group(self) -> str:

@@ -42,17 +42,16 @@ def patch(only: str | Iterable[str] | None = None, skip: str | Iterable[str] | N
     """Switch on exactly the chosen fixes, and switch the others off.
 
     Args:
-        only: Names of fixes or of groups. By default, all.
+        only: Names of fixes or of groups. By default, all. Those that carry fixes to cluster workers come along.
         skip: Names of fixes or of groups to leave out.
 
     Raises:
         ValueError: A name is unknown. Nothing has changed then.
     """
-    global _selected
-    wanted = frozenset(all_fixes()) if only is None else expand(only)
-    _selected = wanted if skip is None else wanted - expand(skip)
-    _verdicts.clear()
-    _watch.report()
+    wanted = set(all_fixes() if only is None else expand(only))
+    if wanted:
+        wanted.update(fix.name for fix in all_fixes().values() if fix.carrier)
+    select(wanted if skip is None else wanted - expand(skip))
 
 
 def unpatch() -> None:
@@ -70,8 +69,16 @@ def status() -> list[FixStatus]:
 
 
 def selection() -> list[str]:
-    """The names that make ``patch(only=...)`` repeat this process's choice."""
+    """The names that make ``select`` repeat this process's choice."""
     return sorted(_selected)
+
+
+def select(names: Iterable[str]) -> None:
+    """Switch on these fixes and no others."""
+    global _selected
+    _selected = expand(names)
+    _verdicts.clear()
+    _watch.report()
 
 
 def start() -> None:
@@ -80,7 +87,7 @@ def start() -> None:
         return
     all_fixes()
     sys.meta_path.insert(0, _watch)
-    repeat_in_workers(patch, lambda: (selection(),))
+    repeat_in_workers(select, lambda: (selection(),))
     if os.environ.get("TORCHRL_DEVICEFIX", "").strip().lower() not in ("0", "false", "no", "off"):
         patch()
 
