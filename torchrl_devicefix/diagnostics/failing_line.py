@@ -29,7 +29,7 @@ def _parsed(source: str) -> ast.AST:
 
 def _at_position(tree: ast.AST, entry: TracebackType) -> list[ast.AST]:
     """From Python 3.11 on, an instruction knows its columns."""
-    positions = getattr(entry.tb_frame.f_code, "co_positions", tuple)()
+    positions: Any = getattr(entry.tb_frame.f_code, "co_positions", tuple)()
     position = next(itertools.islice(positions, entry.tb_lasti // 2, None), None)
     kinds = ast.BinOp | ast.Call | ast.Compare | ast.AugAssign
     for node in ast.walk(tree):

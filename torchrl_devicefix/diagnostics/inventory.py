@@ -114,13 +114,14 @@ def _children(node: Node) -> Iterable[tuple[str, Any]]:
         return _optimizer_parts(value)
     if isinstance(value, nn.Module):
         return _module_parts(value)
-    if isinstance(value, Mapping) and (isinstance(value, dict) or _may_hold_tensors(type(value))):
+    is_searched = _may_hold_tensors(type(value))  # type: ignore[arg-type]
+    if isinstance(value, Mapping) and (isinstance(value, dict) or is_searched):
         return [(_subscript(key), item) for key, item in list(value.items())]
     if isinstance(value, list | tuple | collections.deque):
         return _items(value)
     if isinstance(value, types.MethodType):
         return [(".__self__", value.__self__)]
-    return _attributes(value) if _may_hold_tensors(type(value)) else ()
+    return _attributes(value) if is_searched else ()
 
 
 def _subscript(key: object) -> str:

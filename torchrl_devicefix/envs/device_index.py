@@ -6,6 +6,8 @@ and a ParallelEnv hands out its shared buffer, which the next step overwrites.
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torchrl import _utils
 from torchrl.data import tensor_specs
@@ -25,7 +27,7 @@ def _make_ordinal_device(upstream: Upstream, device: torch.device | None) -> tor
     device = upstream(device)
     if device is None or device.index is not None or not is_accelerator(device):
         return device
-    module = getattr(torch, device.type, None)
+    module: Any = getattr(torch, device.type, None)
     if not hasattr(module, "current_device") or not module.is_available():
         return device
     return torch.device(device.type, module.current_device())

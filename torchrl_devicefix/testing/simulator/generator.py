@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import Any
 
 import torch
@@ -9,6 +10,12 @@ import torch
 from torchrl_devicefix.testing.simulator.memory import DEVICE, is_simulated
 
 _Stock = torch._C.Generator
+# By the address of the C++ object, since a kernel is handed another Python object for it.
+_simulated: weakref.WeakValueDictionary[int, Generator] = weakref.WeakValueDictionary()
+
+
+def device_of_generator(generator: Any) -> torch.device:
+    return DEVICE if generator._cdata in _simulated else generator.device
 
 
 class _CoversStock(type(_Stock)):  # type: ignore[misc]
@@ -24,7 +31,11 @@ class Generator(_Stock, metaclass=_CoversStock):
     def __new__(cls, device: Any = "cpu") -> Any:
         if cls is not Generator:  # a user's subclass
             return _Stock.__new__(cls, device)  # type: ignore[call-arg]
-        return _Stock.__new__(cls) if is_simulated(device) else _Stock(device)
+        if not is_simulated(device):
+            return _Stock(device)
+        generator: Any = _Stock.__new__(cls)
+        _simulated[generator._cdata] = generator
+        return generator
 
     @property
     def device(self) -> torch.device:  # type: ignore[override]

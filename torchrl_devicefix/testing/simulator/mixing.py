@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from torchrl_devicefix.testing.simulator.generator import Generator
+from torchrl_devicefix.testing.simulator.generator import device_of_generator
 from torchrl_devicefix.testing.simulator.memory import DEVICE, NAME, on_device
 
 #: Operators, without their overload and underscores, that take a 0-dim CPU tensor for an input.
@@ -64,7 +64,7 @@ class MixingRule:
             if isinstance(value, torch.Tensor):
                 if value.device != DEVICE and not self._accepts(name, value):
                     raise self._mixed(name, value)
-            elif name == "generator" and value is not None and type(value) is not Generator:
+            elif name == "generator" and value is not None and device_of_generator(value) != DEVICE:
                 raise RuntimeError(f"Expected a '{NAME}' device type for generator but found '{value.device.type}'")
 
     def _accepts(self, name: str, tensor: torch.Tensor) -> bool:

@@ -116,6 +116,8 @@ def _keep_out_of_torch_accelerator(built_for: torch.device | None) -> None:
 
     torch.accelerator.current_accelerator = current_accelerator
     torch.accelerator.synchronize = synchronize
+    # The memory functions ask this first, and would otherwise fail on the missing allocator.
+    torch._C._accelerator_isAllocatorInitialized = lambda: False
 
 
 def _also_waits_for_device(synchronize: Any) -> Any:
