@@ -18,13 +18,14 @@ import torch
 from _pytest.runner import runtestprotocol
 
 from torchrl_devicefix.testing import simulated_device
+from torchrl_devicefix.testing.simulator import memory
 
 
 class OnBothDevices:
     def __init__(self, sample: int, seed: int) -> None:
         self.sample, self.seed = sample, seed
         self.device = simulated_device()
-        self.population = self.passed_on_cpu = 0
+        self.population = self.passed_on_cpu = self.used_device = 0
         self.failures: dict[str, str] = {}
 
     @pytest.hookimpl(trylast=True)
@@ -40,7 +41,10 @@ class OnBothDevices:
             for name in list(_cpu_parameters(item)):
                 is_text = isinstance(item.callspec.params[name], str)
                 item.callspec.params[name] = str(self.device) if is_text else self.device
-            if problem := _problem(item):
+            memory.release_claim()
+            problem = _problem(item)
+            self.used_device += memory.is_claimed()
+            if problem:
                 self.failures[item.nodeid] = problem
                 print(f"\nFAILED {item.nodeid}\n{problem}", flush=True)
         return True
@@ -66,7 +70,8 @@ def main() -> None:
     pytest.main(["-q", "--tb=short", "-p", "no:cacheprovider", *for_pytest], plugins=[run])
     print(
         f"Of {min(options.sample, run.population)} tests drawn from {run.population}, {run.passed_on_cpu} pass on "
-        f"the CPU, and {run.passed_on_cpu - len(run.failures)} of those on {run.device}."
+        f"the CPU, and {run.passed_on_cpu - len(run.failures)} of those on {run.device}. "
+        f"{run.used_device} put a tensor there."
     )
 
 

@@ -131,7 +131,7 @@ class _Names:
 
     def has_owner(self, leaf: Any) -> bool:
         """Whether the value was found inside something, and is more than a temporary."""
-        return self._nodes.get(_identity(leaf.value), leaf).parent is not None
+        return not self.of(leaf).isidentifier()
 
 
 def _identity(value: Any) -> Hashable:

@@ -86,22 +86,42 @@ def _register_kernels() -> tuple[torch.library.Library, ...]:
 
 
 def _watch_python_calls() -> None:
-    """Explicit waits are no operators, and a new thread does not inherit the key."""
-    modules = [getattr(torch, name, None) for name in ("cuda", "mps", "xpu", torch._C._get_privateuse1_backend_name())]
-    classes = [getattr(module, name, None) for module in modules for name in ("Stream", "Event")]
-    for owner in (torch.accelerator, *modules, *classes):
-        if "synchronize" in dir(owner) and owner not in (torch.Stream, torch.Event):  # those two are immutable
-            _replace(owner, "synchronize", _counted_as_wait)
+    """Explicit waits are no operators, a backend may yet be registered, and a thread does not inherit the key."""
+    for name in ("accelerator", "cuda", "mps", "xpu", torch._C._get_privateuse1_backend_name()):
+        _watch_waits_of(getattr(torch, name, None))
+    _replace(torch, "_register_device_module", _with_waits_watched)
     _replace(threading.Thread, "_bootstrap_inner", _with_key_on)
 
 
+def _watch_waits_of(module: object) -> None:
+    for owner in (module, getattr(module, "Stream", None), getattr(module, "Event", None)):
+        if hasattr(owner, "synchronize"):
+            with contextlib.suppress(TypeError):  # a class written in C cannot be changed
+                _replace(owner, "synchronize", _counted_as_wait)
+
+
 def _replace(owner: Any, name: str, wrap: Callable[[Any], Any]) -> None:
-    original = getattr(owner, name)
-    if name in vars(owner):
-        _replacements.callback(setattr, owner, name, vars(owner)[name])
-    else:
-        _replacements.callback(delattr, owner, name)
-    setattr(owner, name, functools.wraps(original)(wrap(original)))
+    original, is_own = getattr(owner, name), name in vars(owner)
+    wrapper = functools.wraps(original)(wrap(original))
+    setattr(owner, name, wrapper)
+
+    @_replacements.callback
+    def put_back() -> None:
+        if vars(owner).get(name) is not wrapper:
+            return  # someone has replaced it since, and theirs must stay
+        if is_own:
+            setattr(owner, name, original)
+        else:
+            delattr(owner, name)
+
+
+def _with_waits_watched(register: Callable[[str, object], None]) -> Callable[[str, object], None]:
+    def watched(device_type: str, module: object) -> None:
+        register(device_type, module)
+        if _listeners:
+            _watch_waits_of(module)
+
+    return watched
 
 
 def _counted_as_wait(synchronize: Callable[..., Any]) -> Callable[..., Any]:

@@ -49,6 +49,10 @@ def claim_for_this_process() -> None:
         )
 
 
+def is_claimed() -> bool:
+    return _first_user is not None
+
+
 def release_claim() -> None:
     global _first_user
     _first_user = None
