@@ -61,7 +61,7 @@ def test_a_trunk_that_stock_unties(accelerator):
     def moved():
         trunk = nn.Linear(3, 3)
         actor, value = (TensorDictModule(nn.Sequential(trunk), ["observation"], [key]) for key in "ab")
-        return TD3Loss(actor, value, bounds=(-1, 1)).to(accelerator)
+        return TD3Loss(actor, value, bounds=(-1, 1), separate_losses=True).to(accelerator)
 
     assert not problems(moved())
     with stock_torchrl():
@@ -70,6 +70,13 @@ def test_a_trunk_that_stock_unties(accelerator):
     assert (first.problem, first.path) == ("broken tie", "qvalue_network_params.module.0.weight")
     assert "qvalue_network.module.0.weight" in first.note
     assert audit(loss).rows[0] == first  # the audit mended nothing
+
+
+def test_a_weight_that_was_replaced_behind_the_loss():
+    actor = policy()
+    loss = DDPGLoss(actor, critic())
+    actor.module[0].weight = nn.Parameter(torch.ones(1, 3))
+    assert problems(loss) == {"actor_network_params.module.0.weight": "broken tie"}
 
 
 def test_a_transform_that_is_not_with_its_env(accelerator):

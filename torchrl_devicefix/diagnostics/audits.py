@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import collections
+import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from torchrl_devicefix.diagnostics.homes import ANYWHERE, Home, home_of
 from torchrl_devicefix.diagnostics.inventory import Node, instance_of, walk
@@ -110,12 +112,18 @@ def _kind(node: Node) -> str:
 
 def _untied_weights(loss: Node) -> Iterator[tuple[int, str]]:
     """The tensors of a loss's networks and of its ``<name>_params`` that should be one, and are two."""
-    from torchrl_devicefix.objectives.slots import slots_of
-    from torchrl_devicefix.objectives.ties import broken_ties
+    from torchrl_devicefix.objectives.slots import functional_pairs, slots_of
+    from torchrl_devicefix.objectives.ties import aliases, broken_ties
 
     tensors = {slot.path: slot.get() for slot in slots_of(loss.value)}
     prefix = f"{loss.path}." if loss.path else ""
-    for lead, stale in broken_ties(loss.value):
+    broken = broken_ties(loss.value)
+    # A move would not mend a weight that was replaced with other values, but the loss trains the old one all the same.
+    for own, held in itertools.chain.from_iterable(functional_pairs(loss.value)):
+        is_comparable = not (held.owner.batch_dims or is_lazy(own.get()) or is_lazy(held.get()))
+        if is_comparable and not aliases(held.get(), own.get()) and (held.path, own.path) not in broken:
+            broken.append((own.path, held.path))
+    for lead, stale in broken:
         yield id(tensors[stale]), f"came apart from {prefix}{lead}"
 
 

@@ -33,7 +33,7 @@ def explain_mixed_devices(error: BaseException) -> str | None:
     Returns ``None`` for any other error, and where the sides cannot be found. It never raises.
     """
     try:
-        chain = list(_causes(error))
+        chain = [cause for cause in _causes(error) if cause.__traceback__]
         mixed = [index for index, cause in enumerate(chain) if _MIXED.search(str(cause))]
         return _explain(list(_entries(chain[: mixed[-1] + 1]))) if mixed else None
     except Exception:
