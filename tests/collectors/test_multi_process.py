@@ -68,6 +68,10 @@ def test_weights_reach_workers_on_an_accelerator(sim, served):
             collector.update_policy_weights_(form(constant_policy(value, sim)))
             assert (next(batches)["action"] == value).all()
         torch.nn.init.constant_(policy.module.bias, 1.0)
+        state = collector.state_dict()
+        torch.nn.init.constant_(policy.module.bias, 0.0)
+        collector.load_state_dict(state)  # the workers get 0.75 back, and the user's policy 1
+        assert (next(batches)["action"] == 0.75).all()
         collector.update_policy_weights_()
         assert (next(batches)["action"] == 1).all()
 

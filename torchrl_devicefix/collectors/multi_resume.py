@@ -7,12 +7,14 @@ from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import torch
 from tensordict import TensorDictBase
 from torchrl.collectors import MultiAsyncCollector, MultiCollector, MultiSyncCollector
 
 from torchrl_devicefix.collectors import record as records
 from torchrl_devicefix.collectors import unfinished
 from torchrl_devicefix.placement.host_state import copy_state
+from torchrl_devicefix.placement.packed_record import UnsafeRecordError
 from torchrl_devicefix.placement.shadowing import shadowed
 from torchrl_devicefix.swap import Upstream, fix
 
@@ -24,9 +26,8 @@ class MultiCollectorResume(MultiCollector):
     def state_dict(self, upstream: Upstream) -> OrderedDict:
         with _interrupting_workers(self, keep_batch=True):
             state = _state_while_paused(self, upstream) if _is_paused(self) else upstream()
-        # An asynchronous worker is a batch ahead, so what the main process holds of its trajectory would have a gap.
-        if isinstance(self, MultiSyncCollector) and (trajectories := unfinished.save(self)) is not None:
-            records.write(state, {"trajectories": trajectories})
+        with contextlib.suppress(UnsafeRecordError):  # a lazy policy, say; the workers' records are what counts
+            records.write(state, _record(self))
         return state
 
     @fix(FIX)
@@ -46,6 +47,8 @@ class MultiCollectorResume(MultiCollector):
                 raise ValueError(f"Worker {index} cannot load its state, so nothing was loaded: {error}") from error
             with shadowed(self, num_workers=0):  # what is left are the counters
                 upstream({key: value for key, value in state_dict.items() if key != "traj_pool"})
+        if record and record["original_policy"] is not None and isinstance(self.policy, torch.nn.Module):
+            self.policy.load_state_dict(record["original_policy"])
         self._flush_trajectory_assembly()
         exact = all(own is not None and own["carrier"] is not None for own in worker_records)
         unfinished.load(self, record["trajectories"] if record and exact else None)
@@ -57,6 +60,16 @@ class MultiSyncCollectorResume(MultiSyncCollector):
         for batch in upstream():
             unfinished.hand_back(self, None if batch is None else batch.device)
             yield batch
+
+
+def _record(collector: Any) -> dict[str, Any]:
+    policy = collector.policy
+    return {
+        # The next update overwrites the workers' policies, and their exploration schedules, with this one.
+        "original_policy": copy_state(policy.state_dict()) if isinstance(policy, torch.nn.Module) else None,
+        # An asynchronous worker is a batch ahead, so what the main process holds of its trajectory would have a gap.
+        "trajectories": unfinished.save(collector) if isinstance(collector, MultiSyncCollector) else None,
+    }
 
 
 def _is_paused(collector: Any) -> bool:

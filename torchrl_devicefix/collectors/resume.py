@@ -66,7 +66,8 @@ class CollectorResume(Collector):
             untouched = self._progress_state_dict()["stepped_frames"] == 0 and not _holds_state(state_dict, record)
             _load_the_rest(self, upstream, state_dict, kwargs, new_ids=not exact)
             if record and record["original_policy"] is not None and (original := _copied_from(self)) is not None:
-                original.load_state_dict({**state_dict["policy_state_dict"], **record["original_policy"]}, **kwargs)
+                own = self._policy_w_state_dict.state_dict()
+                original.load_state_dict(_with_unchanged(record["original_policy"], own), **kwargs)
             undo.pop_all()
         self.__dict__.pop(_AT_CLOSE, None)
         self.__dict__[_NEEDS_RESET] = not exact and (self.__dict__.get(_NEEDS_RESET, False) or not untouched)
@@ -157,11 +158,17 @@ def _original_policy_changes(collector: Any) -> dict[str, Any] | None:
     if (original := _copied_from(collector)) is None:
         return None
     own = copy_state(collector._policy_w_state_dict.state_dict())
-    return {
-        key: value
-        for key, value in copy_state(original.state_dict()).items()
-        if not (isinstance(value, torch.Tensor) and key in own and torch.equal(value, own[key]))
-    }
+    changes = copy_state(original.state_dict())
+    for key, value in own.items():
+        if isinstance(value, torch.Tensor) and key in changes and torch.equal(value, changes[key]):
+            del changes[key]
+    return changes
+
+
+def _with_unchanged(changes: dict[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+    """Fill ``changes`` up in place, since its ``_metadata`` is the original policy's."""
+    changes.update((key, value) for key, value in own.items() if key not in changes)
+    return changes
 
 
 def _prepare_undo(collector: Any, undo: contextlib.ExitStack) -> None:
