@@ -62,7 +62,7 @@ def _collect(collector: Any) -> list[TensorDictBase]:
         stepped, following = env.step_and_maybe_reset(
             carrier if env_device is None else mover.move(carrier, env_device)
         )
-        outcome = stepped.get("next")
+        outcome = stepped._get_str("next", None)
         if stepped is not carrier:
             carrier.set("next", outcome.clear_device_() if collector._carrier_has_no_device else outcome)
         collector._record_stepped_frames(frames)
@@ -71,7 +71,7 @@ def _collect(collector: Any) -> list[TensorDictBase]:
 
         collector._carrier = following.clear_device_() if collector._carrier_has_no_device else following
         if collector.track_traj_ids:
-            following.set("collector", carrier.get("collector").copy())
+            _carry_ids_over(carrier, following)
             if _may_have_ended(outcome, done_keys):
                 collector._update_traj_ids(stepped)
     return steps
@@ -93,6 +93,17 @@ def _act(collector: Any, carrier: TensorDictBase, mover: StepMover) -> None:
         outputs = collector._wrapped_policy(inputs)
     if outputs is not carrier:
         carrier.update(outputs, keys_to_update=list(collector._policy_output_keys))
+
+
+def _carry_ids_over(carrier: TensorDictBase, following: TensorDictBase) -> None:
+    """Give the next step a shallow copy of the ``collector`` entry, without the checks that it has passed before."""
+    ids = carrier._get_str("collector", None)
+    plain = type(following) is TensorDict and type(ids) is TensorDict and list(ids._tensordict) == ["traj_ids"]
+    if plain and following.device in (None, ids.device) and not (following.is_locked or following._has_names()):
+        entries = dict(ids._tensordict)
+        following._tensordict["collector"] = TensorDict._new_unsafe(entries, ids.batch_size, ids.device, nested=False)
+    else:
+        following.set("collector", ids.copy())
 
 
 def _deciding_done_keys(env: Any) -> list[str] | None:
