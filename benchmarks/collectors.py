@@ -32,7 +32,9 @@ def one_batch(**devices: object) -> Work:
     env.set_seed(0)
     torch.manual_seed(0)
     policy = Actor(Network(), in_keys=["position", "velocity"])
-    return iter(Collector(env, policy, frames_per_batch=STEPS, **devices)).__next__
+    return iter(
+        Collector(env, policy, frames_per_batch=STEPS, auto_register_policy_transforms=False, **devices)
+    ).__next__
 
 
 def main() -> None:
@@ -45,7 +47,7 @@ def main() -> None:
         torch.npu = torch.get_device_module(device)  # stock accepts no other name
     print(f"A step with the policy on {device}, and the env and the storage on the CPU:")
     for name, context in (("stock", stock), ("plugin", contextlib.nullcontext)):
-        with context():
+        with context(), count_transfers():  # stock picks its waiting function when it is built
             collect = one_batch(policy_device=device, env_device="cpu", storing_device="cpu")
             with count_transfers() as counted:
                 collect()
