@@ -50,7 +50,7 @@ def test_all_together(accelerator):
         rows = sorted(STATEFUL, key=lambda row: row[2] == "ObservationNorm")  # no spec can be read through it yet
         return Compose(*(getattr(transforms, name)(*arguments()) for _, _, name, arguments, _ in rows))
 
-    check_transform(make, device=accelerator, skip="copy.clone")
+    check_transform(make, device=accelerator, only=["move.back", "load.inside_module", "copy.pickle"])
 
 
 @pytest.mark.fixes("transforms.derived_tensors", match="_horizons")

@@ -3,11 +3,21 @@
 import pytest
 import torch
 from torch import nn
-from torchrl.envs import ObservationNorm, SerialEnv, StepCounter, TransformedEnv, VecNormV2
+from torchrl.envs import (
+    CatFrames,
+    DeviceCastTransform,
+    ObservationNorm,
+    SerialEnv,
+    StepCounter,
+    TimeMaxPool,
+    TransformedEnv,
+    VecNormV2,
+)
 
 from tests.envs.transforms.envs import Ticker, assert_same, snapshot, ticker, used
 from tests.stock import stock_torchrl
 from torchrl_devicefix.envs.transforms import transformed_env
+from torchrl_devicefix.testing import late_copies
 
 
 def norm(loc, size=3):
@@ -40,6 +50,36 @@ def test_inside_a_module(base):
     target.load_state_dict(source.state_dict())
     assert_same(snapshot(target), snapshot(source))
     assert_same(snapshot(target[0]["env"].base_env), base_before)
+
+
+@pytest.mark.fixes("transforms.env_in_module", raises=(RuntimeError, AttributeError))
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: ticker(norm(1)),
+        lambda: TransformedEnv(ticker(norm(1)), StepCounter(), auto_unwrap=False),
+        lambda: ticker(norm(1), DeviceCastTransform("cpu"), norm(2)),
+    ],
+    ids=["plain", "nested", "with a cast"],
+)
+def test_the_env_follows_its_statistics_when_a_parent_moves(make, accelerator):
+    holder, twin = nn.Sequential(used(make())), used(make())
+    for device in (accelerator, torch.device("cpu")):
+        env = holder.to(device)[0]
+        data = env.rollout(3)
+        assert data.device == env.observation_spec.device == device
+        torch.testing.assert_close(data["observation"].cpu(), twin.rollout(3)["observation"])
+
+
+def test_an_env_that_can_stay_where_it_is_does(accelerator):
+    def make():
+        keys = ["observation"]
+        return used(ticker(VecNormV2(keys), TimeMaxPool(keys, T=2), CatFrames(2, -1, keys)))
+
+    with late_copies():
+        data = nn.Sequential(make()).to(accelerator)[0].rollout(3)
+    assert data.device.type == "cpu"
+    torch.testing.assert_close(data["observation"], make().rollout(3)["observation"])
 
 
 def test_missing_and_unexpected_keys_are_still_reported():

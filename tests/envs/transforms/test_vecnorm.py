@@ -49,6 +49,13 @@ def test_the_envs_of_a_creator_share_even_after_a_load(cls, swap):
 
 
 @both
+def test_a_creators_env_goes_on_sharing_after_a_move(cls, accelerator):
+    creator = EnvCreator(lambda: ticker(cls(KEYS)))
+    used(creator().to(accelerator), 4)
+    assert count(creator.state_dict()) == 2 + 5
+
+
+@both
 def test_a_creator_can_be_told_not_to_share(cls):
     creator = EnvCreator(lambda: ticker(cls(KEYS)), share_memory=False)
     idle = creator()

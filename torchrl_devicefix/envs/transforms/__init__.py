@@ -41,11 +41,16 @@ FIXES = (
         "device_cast",
         "DeviceCastTransform knows only CUDA and MPS, ignores orig_device, and leaves later transforms behind.",
     ),
-    _fix("transforms.env_in_module", "transformed_env", "A module that holds a TransformedEnv cannot load its state."),
+    _fix(
+        "transforms.env_in_module",
+        "transformed_env",
+        "A module that holds a TransformedEnv cannot load its state, and moves the transforms away from the env.",
+    ),
     _fix(
         "transforms.derived_tensors",
         "derived_tensors",
         "ActionDiscretizer cannot load its own state, and RandomTruncationTransform's horizons stay behind on a move.",
     ),
+    _fix("transforms.tallies", "tallies", "TrajCounter loses its count in a Compose, and Hash cannot load its state."),
     _fix("transforms.failed_load", "rollback", "A load that fails leaves some transforms loaded and others not."),
 )

@@ -14,8 +14,8 @@ from torchrl._utils import _make_ordinal_device
 from torchrl.envs.transforms._device import _do_nothing
 
 from torchrl_devicefix.envs.transforms.rollback import Transform
-from torchrl_devicefix.envs.transforms.surroundings import env_of, flatten
-from torchrl_devicefix.placement.whereabouts import devices_in, spec_devices, wait_for_copies
+from torchrl_devicefix.envs.transforms.surroundings import data_device, env_of, flatten
+from torchrl_devicefix.placement.whereabouts import devices_in, wait_for_copies
 from torchrl_devicefix.swap import Upstream, fix
 
 
@@ -53,7 +53,7 @@ class DeviceCastTransform(torchrl.envs.DeviceCastTransform):
         # The reset masks and the state that the env is given go the same way as actions.
         if tensordict is None or not self._map_env_device or self.enable_inv_on_reset:
             return upstream(tensordict)
-        device = _origin(self) or (None if self.parent is None else _data_device(self.parent))
+        device = _origin(self) or (None if self.parent is None else data_device(self.parent))
         return tensordict if device is None else tensordict.to(device)
 
     @fix("transforms.device_cast")
@@ -86,7 +86,7 @@ class CastingTransformedEnv(torchrl.envs.TransformedEnv):
         inner = args[0] if args else kwargs["base_env"]
         if isinstance(inner, torchrl.envs.TransformedEnv) and _casts(inner.transform) and self.base_env.device is None:
             # Unwrapping has sent every transform to the device that the cast leads to.
-            self.transform.to(_data_device(self.base_env))
+            self.transform.to(data_device(self.base_env))
 
     @fix("transforms.device_cast")
     def _set_env(self, upstream: Upstream, env: Any, device: torch.device | None) -> None:
@@ -122,11 +122,6 @@ def _place_after_casts(transform: Any) -> None:
             device = leaf.transform_env_device(device)
         elif device is not None:
             leaf.to(device)
-
-
-def _data_device(env: Any) -> torch.device | None:
-    devices = spec_devices(env)
-    return devices.pop() if len(devices) == 1 else None
 
 
 def _bring_input_along(cast: Any, tensordict: TensorDictBase) -> None:

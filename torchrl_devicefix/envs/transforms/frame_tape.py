@@ -108,9 +108,11 @@ class SlidingCatFrames(torchrl.envs.CatFrames):
         return next_tensordict
 
     @fix("catframes.fast")
-    def _save_to_state_dict(self, upstream: Upstream, *args: Any, **kwargs: Any) -> None:
-        _take_off_tapes(self)
-        upstream(*args, **kwargs)
+    def _save_to_state_dict(self, upstream: Upstream, destination: Any, prefix: str, keep_vars: bool) -> None:
+        upstream(destination, prefix, keep_vars)
+        for name, buffer in self._buffers.items():
+            if id(buffer) in _tapes and not keep_vars:  # torch.save would write the whole tape
+                destination[prefix + name] = buffer.clone(memory_format=torch.contiguous_format)
 
     @fix("catframes.fast")
     def __getstate__(self, upstream: Upstream) -> dict[str, Any]:

@@ -64,7 +64,7 @@ class Learned:
 
     def covers(self, other: Learned) -> bool:
         """Whether this one has what ``other`` needs."""
-        return self.kind == other.kind and self.keys == other.keys
+        return self.kind == other.kind and set(self.needed_keys or ()) <= set(other.keys) <= set(self.keys)
 
     def fitted_to(self, target: Any) -> Any:
         """What to ``write`` into the transform that ``target`` describes.
@@ -106,9 +106,6 @@ class Running(Learned):
     """VecNorm's sums, by the key that they describe and then by name."""
 
     shared: bool = False
-
-    def covers(self, other: Learned) -> bool:
-        return self.kind == other.kind and set(self.needed_keys or ()) <= set(other.keys) <= set(self.keys)
 
     def fitted_to(self, target: Any) -> Any:
         values = {key: self._fit(key, target) for key in target.keys if key in self.values}
@@ -211,25 +208,28 @@ class Everything(Learned):
 
 def read(transform: Any) -> Learned | None:
     """Describe a transform that is not a Compose. ``None`` if it is not one that learns."""
-    keys = tuple(unravel_key(key) for key in (*transform.in_keys, *transform.in_keys_inv))
-    about = {"keys": keys, "out_keys": tuple(transform.out_keys)}
     if isinstance(transform, transforms.VecNormV2):
-        found = _read_moments(transform, about) if transform.stateful else None
-    elif isinstance(transform, transforms.VecNorm):
-        found = _read_sums(transform, about)
-    elif isinstance(transform, transforms.ObservationNorm):
-        found = _read_loc_and_scale(transform, "ObservationNorm", about)
-    elif isinstance(transform, transforms.ActionScaling):
-        found = _read_loc_and_scale(transform, "ActionScaling", about) if transform._explicit else None
-    elif isinstance(transform, _NOTHING_LEARNED) or not (values := _read_everything(transform)):
-        found = None
-    else:
-        kind = "RNDTransform" if isinstance(transform, transforms.RNDTransform) else type(transform).__qualname__
-        found = Everything(kind, values=values, reward_keys=(), **about)
-    if found is not None:
-        rewards = env_of(transform).base_env.reward_keys
-        found.reward_keys = tuple(key for key in keys if key in rewards or "reward" in (key, key[-1]))
-    return found
+        return _read_moments(transform) if transform.stateful else None
+    if isinstance(transform, transforms.VecNorm):
+        return _read_sums(transform)
+    if isinstance(transform, transforms.ObservationNorm):
+        return _read_loc_and_scale(transform, "ObservationNorm")
+    if isinstance(transform, transforms.ActionScaling):
+        return _read_loc_and_scale(transform, "ActionScaling") if transform._explicit else None
+    if isinstance(transform, _NOTHING_LEARNED) or not (values := _read_everything(transform)):
+        return None
+    kind = "RNDTransform" if isinstance(transform, transforms.RNDTransform) else type(transform).__qualname__
+    return Everything(kind, values=values, **_keys_of(transform))
+
+
+def _keys_of(transform: Any) -> dict[str, Any]:
+    keys = tuple(unravel_key(key) for key in (*transform.in_keys, *transform.in_keys_inv))
+    rewards = env_of(transform).base_env.reward_keys
+    return {
+        "keys": keys,
+        "out_keys": tuple(transform.out_keys),
+        "reward_keys": tuple(key for key in keys if key in rewards or "reward" in (key, key[-1])),
+    }
 
 
 def _host_copy(tensor: Tensor) -> Tensor:
@@ -240,33 +240,32 @@ def _weight(decay: float, steps: int) -> float:
     return 1.0 if decay == 1 else -math.expm1(steps * math.log(decay))
 
 
-def _read_loc_and_scale(transform: Any, kind: str, about: dict[str, Any]) -> Learned:
+def _read_loc_and_scale(transform: Any, kind: str) -> Learned:
     names = [name for name in ("loc", "scale", "standard_normal") if name in transform._buffers]
     values = {name: _host_copy(transform._buffers[name]) for name in names} if transform.initialized else {}
-    return LocAndScale(kind, values=values, reward_keys=(), **about)
+    return LocAndScale(kind, values=values, **_keys_of(transform))
 
 
-def _read_sums(transform: Any, about: dict[str, Any]) -> Learned:
+def _read_sums(transform: Any) -> Learned:
     sums = TensorDict() if transform._td is None else transform._td
     values = {
         key: {name: _host_copy(sums[suffixed(key, name)]) for name in ("_sum", "_ssq", "_count")}
-        for key in about["keys"]
+        for key in transform.in_keys
         if suffixed(key, "_count") in sums.keys(True)
     }
-    return Running("VecNorm", values=values, reward_keys=(), shared=in_shared_memory(leaves(sums)), **about)
+    return Running("VecNorm", values=values, shared=in_shared_memory(leaves(sums)), **_keys_of(transform))
 
 
-def _read_moments(transform: Any, about: dict[str, Any]) -> Learned:
+def _read_moments(transform: Any) -> Learned:
     groups = {name: getattr(transform, name) for name in ("_loc", "_var", "_count")}
     locs = {} if transform._loc is None else dict(transform._loc.items(True, True))
     return RunningV2(
         "VecNormV2",
         values={key: {name: _host_copy(group[key]) for name, group in groups.items()} for key in locs},
-        reward_keys=(),
         shared=in_shared_memory(leaves(*groups.values())),
         decay=transform.decay,
         batch_dims={key: running_stats.batch_dims(transform, loc) for key, loc in locs.items()},
-        **about,
+        **_keys_of(transform),
     )
 
 

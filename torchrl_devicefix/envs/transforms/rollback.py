@@ -31,8 +31,8 @@ class Transform(torchrl.envs.Transform):
 def _restored_on_error(transform: nn.Module) -> Iterator[None]:
     # A load either rebinds a name or writes into a tensor, so both are recorded.
     modules = list(transform.modules())
-    namespaces = [vars(module) for module in modules]
-    namespaces += [vars(module)[registry] for module in modules for registry in _REGISTRIES]
+    namespaces: list[Any] = [vars(module) for module in modules]
+    namespaces += [vars(module).get(registry) for module in modules for registry in _REGISTRIES]
     bindings = [(namespace, dict(namespace.items())) for namespace in namespaces if isinstance(namespace, dict)]
     held = [value for _, names in bindings for value in names.values()]
     groups = [value for value in held if isinstance(value, TensorDictBase)]

@@ -9,6 +9,8 @@ from tensordict.utils import NestedKey
 from torchrl.data import TensorSpec
 from torchrl.envs import Compose, EnvBase
 
+from torchrl_devicefix.placement.whereabouts import spec_devices
+
 
 def env_of(transform: Any) -> Any:
     """The env that holds the transform, or ``None``. Upstream's ``container`` raises inside a loose Compose."""
@@ -39,6 +41,12 @@ def input_device(transform: Any) -> torch.device | None:
             break
         device = other.transform_env_device(device)
     return device
+
+
+def data_device(env: Any) -> torch.device | None:
+    """The one device that an env's specs name, if they agree."""
+    devices = spec_devices(env)
+    return devices.pop() if len(devices) == 1 else None
 
 
 def flatten(transform: Any) -> list[Any]:

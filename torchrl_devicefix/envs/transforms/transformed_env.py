@@ -4,13 +4,17 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 import torchrl.envs
 from torch import nn
 
 from torchrl_devicefix.envs.transforms.device_cast import CastingTransformedEnv
+from torchrl_devicefix.envs.transforms.surroundings import data_device, flatten
+from torchrl_devicefix.placement.batched import layers
 from torchrl_devicefix.swap import Upstream, fix
 
 _CHILDREN = ("_transform.", "base_env.")
+_WORK_ACROSS_DEVICES = (torchrl.envs.CatFrames, torchrl.envs.TimeMaxPool, torchrl.envs.VecNormV2)
 
 
 class _HeldTransformedEnv(torchrl.envs.TransformedEnv):
@@ -29,6 +33,30 @@ class _HeldTransformedEnv(torchrl.envs.TransformedEnv):
             state.update({key: value for key, value in unsaved.items() if key.startswith(prefix)})
         upstream(state, prefix, *args)
 
+    @fix("transforms.env_in_module")
+    def _apply(self, upstream: Upstream, *args: Any, **kwargs: Any) -> Any:
+        # A parent's `to` moves the transforms' tensors but not the env. It follows where it could not run otherwise.
+        before = _operand_devices(self)
+        result = upstream(*args, **kwargs)
+        after = _operand_devices(self)
+        if after != before and len(after) == 1 and (device := after.pop()).type != "meta":
+            self.to(device)
+            if self.base_env.device != device:  # it is behind a DeviceCastTransform
+                self.transform.to(data_device(self.base_env))
+        return result
+
 
 class TransformedEnv(_HeldTransformedEnv, CastingTransformedEnv):
-    """``torchrl.envs.TransformedEnv`` that loads its state as part of another module."""
+    """``torchrl.envs.TransformedEnv`` that loads its state and moves as part of another module."""
+
+
+def _operand_devices(env: Any) -> set[torch.device]:
+    """The devices of the tensors that the transforms combine with the env's data."""
+    wrappers = [layer for layer in layers(env) if isinstance(layer, torchrl.envs.TransformedEnv)]
+    transforms = [leaf for wrapper in wrappers for leaf in flatten(wrapper.transform)]
+    return {
+        tensor.device
+        for transform in transforms
+        if not isinstance(transform, _WORK_ACROSS_DEVICES)
+        for tensor in (*transform.parameters(), *transform.buffers())
+    }

@@ -15,7 +15,8 @@ from torchrl_devicefix.envs.transforms import running_stats
 from torchrl_devicefix.envs.transforms.rollback import Transform
 from torchrl_devicefix.envs.transforms.running_stats import in_shared_memory, is_lent, leaves, overwrite, suffixed
 from torchrl_devicefix.envs.transforms.surroundings import env_of, input_device
-from torchrl_devicefix.placement.devices import CPU, is_accelerator
+from torchrl_devicefix.placement.devices import CPU
+from torchrl_devicefix.placement.whereabouts import devices_in
 from torchrl_devicefix.swap import Upstream, fix
 
 State = Mapping[str, Tensor]
@@ -42,19 +43,20 @@ class VecNormV2(torchrl.envs.VecNormV2, Transform):
 
     @fix("transforms.vecnorm")
     def _stateful_update(self, upstream: Upstream, data: TensorDictBase) -> None:
-        # Upstream moves the leaves to shared statistics, and a tensordict that has a device moves them back.
-        if is_accelerator(data.device) and not self.frozen and self._stats_are_shared():
-            data = data.to(CPU)
+        # Upstream moves the leaves to the statistics, and a tensordict that has a device moves them back.
+        if data.device is not None and not self.frozen and (home := _home_of_moments(self)) not in (None, data.device):
+            data = data.to(home)
         upstream(data)
 
     @fix("transforms.vecnorm")
     def _stateful_norm(self, upstream: Upstream, data: TensorDictBase) -> TensorDictBase:
-        # Upstream brings shared statistics to the data only if the data's tensordict names a device.
-        if data.device is None and len(devices := {leaf.device for leaf in leaves(data)}) == 1:
-            (device,) = devices
-            if device != leaves(self._loc)[0].device:
-                data = data.to(device)
-        return upstream(data)
+        home, devices = _home_of_moments(self), devices_in(data)
+        if home is None or len(devices) != 1 or home in devices:
+            return upstream(data)
+        (device,) = devices
+        if device == CPU:  # upstream would download the statistics and not wait for them
+            return upstream(data.to(home)).to(CPU)
+        return upstream(data.to(device))  # it brings them to the data only if the tensordict names a device
 
     @fix("transforms.vecnorm")
     def get_extra_state(self, upstream: Upstream) -> Any:
@@ -67,7 +69,10 @@ class VecNormV2(torchrl.envs.VecNormV2, Transform):
         if not state:
             for tensor in leaves(self._loc, self._var, self._count):
                 overwrite(tensor, 0)
-        elif is_lent(state) or (self._loc is None and in_shared_memory(state.values())):
+        elif is_lent(state):
+            # In shared memory they stay put, and so stay shared, when a collector moves the env.
+            upstream({key: t.share_memory_() if t.device == CPU else t for key, t in state.items()})
+        elif self._loc is None and in_shared_memory(state.values()):
             upstream(state)
         elif self._loc is None:
             upstream(_host_copy(state))
@@ -132,6 +137,12 @@ class VecNorm(torchrl.envs.VecNorm, Transform, metaclass=_VecNormMeta):
 
 def _home(norm: Any) -> torch.device:
     return vars(norm).get("_stats_device", CPU)
+
+
+def _home_of_moments(norm: Any) -> torch.device | None:
+    """``None`` if they are on several devices, as the data of a partial DeviceCastTransform is."""
+    devices = devices_in(norm._loc)
+    return devices.pop() if len(devices) == 1 else None
 
 
 def _private_unless_shared(state: State | None) -> State | None:

@@ -1,0 +1,47 @@
+"""The count of TrajCounter and the table of Hash."""
+
+import copy
+
+import pytest
+from tensordict import TensorDict
+from torchrl.envs import EnvCreator, Hash, StepCounter, TrajCounter
+
+from tests.envs.transforms.envs import ticker, used
+from tests.stock import stock_torchrl
+
+
+def counting():
+    return ticker(StepCounter(), TrajCounter())
+
+
+@pytest.mark.fixes("transforms.tallies")
+def test_the_count_is_resumed():
+    source, target = used(used(counting())), counting()
+    target.load_state_dict(source.state_dict())
+    assert target.reset()["traj_count"] == 2
+
+
+def test_that_state_loads_on_stock():
+    state = used(counting()).state_dict()
+    with stock_torchrl():
+        assert not any(counting().transform.load_state_dict(state))
+
+
+@pytest.mark.fixes("transforms.tallies", raises=TypeError, match="NoneType")
+def test_a_deep_copy_counts_on_by_itself():
+    original = used(counting())
+    twin = copy.deepcopy(original)
+    assert [env.reset()["traj_count"].item() for env in (twin, twin, original)] == [1, 2, 1]
+
+
+def test_a_creators_envs_count_together():
+    creator = EnvCreator(counting)
+    assert [creator().reset()["traj_count"].item() for _ in range(3)] == [1, 2, 3]
+
+
+@pytest.mark.fixes("transforms.tallies", raises=RuntimeError, match="_repertoire")
+def test_hash_loads_its_table():
+    source, target = (Hash(["word"], ["hash"], repertoire={}) for _ in range(2))
+    hashed = source(TensorDict(word="sun"))["hash"]
+    target.load_state_dict(source.state_dict())
+    assert target.get_input_from_hash(hashed) == "sun"
