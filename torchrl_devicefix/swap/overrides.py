@@ -118,6 +118,8 @@ class Override:
         vars(wrapper).pop("__isabstractmethod__", None)
         # Pickle finds a function by these names. A method without __name__ to match cannot be pickled bound.
         wrapper.__name__ = self.name
+        # torch.compile limits recompilations per code object, which all overrides would otherwise share.
+        wrapper.__code__ = wrapper.__code__.replace(co_name=self.name)
         if isinstance(holder, type):
             wrapper.__module__, wrapper.__qualname__ = holder.__module__, f"{holder.__qualname__}.{self.name}"
         else:
