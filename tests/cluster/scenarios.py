@@ -1,0 +1,121 @@
+"""What the driver runs. Each function returns plain values for the tests to judge."""
+
+import contextlib
+import functools
+import io
+import itertools
+import os
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import torch
+from torchrl.collectors import distributed
+
+from tests.cluster import workload
+
+PORTS = itertools.count(20000, 10)
+ACTOR = {"num_cpus": 1}
+
+
+def _facts(batch):
+    stacks = batch["observation"].reshape(-1, batch.shape[-1], 3, 5)
+    return {
+        **{key: set(batch[key].flatten().tolist()) for key in ("action", "anneals", "specs_follow")},
+        "workers": len(set(batch["pid"].flatten().tolist()) - {os.getpid()}),
+        "frames_shift": torch.equal(stacks[0, 1, :2], stacks[0, 0, 1:]) and bool((stacks[0, 1] != stacks[0, 0]).any()),
+    }
+
+
+def _collect(collector, policy, update=True):
+    """The facts of the first batch, and of the last, with a weight update in between."""
+    try:
+        batches = []
+        for batch in collector:
+            batches.append(_facts(batch))
+            if update and len(batches) == 1:
+                policy.weight.data.fill_(-0.5)
+                collector.update_policy_weights_()
+        return batches[0], batches[-1]
+    finally:
+        collector.shutdown()
+
+
+@functools.cache
+def _start_ray():
+    """Start Ray as the example does, and return the example's names."""
+    example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "ray_collector.py"))
+    example["start_local_ray"](cpus=2)
+    return example
+
+
+def ray_collector(paths):
+    """One worker for each PYTHONPATH; ``None`` is the driver's."""
+    _start_ray()
+    configs = [{**ACTOR, "runtime_env": {"env_vars": {"PYTHONPATH": path}}} if path else ACTOR for path in paths]
+    policy, count = workload.Witness(), len(paths)
+    collector = distributed.RayCollector(
+        [workload.make_env] * count,
+        policy,
+        frames_per_batch=4 * count,
+        total_frames=12 * count,
+        sync=True,
+        remote_configs=configs,
+    )
+    return _collect(collector, policy)
+
+
+def ray_evaluation():
+    _start_ray()
+    worker = distributed.RayEvalWorker(workload.require_annealing, workload.make_env, workload.Witness, num_gpus=0)
+    try:
+        worker.submit(None, max_steps=3)
+        return worker.poll(timeout=120)["reward"]
+    finally:
+        worker.shutdown()
+
+
+def ray_example():
+    example = _start_ray()
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        example["collect"](workers=1)
+    return printed.getvalue()
+
+
+def torch_collector(kind, workers=1, path=None, launcher="submitit", port=None):
+    """Without Slurm, submitit runs each job as a fresh local interpreter."""
+    policy = workload.Witness()
+    lockstep = kind == "DistributedSyncCollector"
+    with mock.patch.dict(os.environ, {"PYTHONPATH": path} if path else {}):
+        collector = getattr(distributed, kind)(
+            [workload.make_env] * workers,
+            policy,
+            frames_per_batch=4 * workers,
+            total_frames=12 * workers,
+            launcher=launcher,
+            tcp_port=port or next(PORTS),
+            **({} if lockstep else {"sync": True}),
+        )
+    return _collect(collector, policy, update=not lockstep)
+
+
+def delayed_collector(path=None):
+    """The worker starts first, as under submitit_delayed_launcher, and waits for its arguments."""
+    port = next(PORTS)
+    start = f"from {distributed.generic.__name__} import _distributed_init_delayed as run"
+    script = f"{start}; run(1, 'gloo', '127.0.0.1', {port}, 2)"
+    environment = {**os.environ, "PYTHONPATH": path or os.environ["PYTHONPATH"]}
+    worker = subprocess.Popen([sys.executable, "-c", script], env=environment)
+    try:
+        return torch_collector("DistributedCollector", launcher="submitit_delayed", port=port)
+    finally:
+        worker.wait(60)
+
+
+def delayed_main_job():
+    """Launch a main function with no workers. Slurm is absent, so its two queries are answered here."""
+    with mock.patch.object(distributed.utils.subprocess, "check_output", return_value="127.0.0.1"):
+        distributed.submitit_delayed_launcher(num_jobs=0)(workload.require_annealing)()
+    return "finished"
