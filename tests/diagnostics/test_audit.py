@@ -8,7 +8,7 @@ from torch import nn
 from torchrl.collectors import Collector
 from torchrl.data import Bounded, LazyTensorStorage, ListStorage, ReplayBuffer
 from torchrl.envs import CatFrames, DeviceCastTransform, GymEnv, ObservationNorm, SerialEnv, TransformedEnv
-from torchrl.modules import MLP, Actor, ValueOperator
+from torchrl.modules import MLP, Actor, MultiAgentMLP, ValueOperator
 from torchrl.objectives import DDPGLoss, TD3Loss
 from torchrl.trainers import ReplayBufferTrainer, Trainer
 
@@ -55,6 +55,11 @@ def test_the_meta_copy_and_the_template_of_a_loss_are_no_strays(accelerator, mak
     assert not problems(make().to(accelerator))
     with stock_torchrl():
         assert not [row for row in audit(make().to(accelerator)).problems if row.kind == "parameter"]
+
+
+def test_a_stateless_copy_is_no_stray_but_a_layer_left_on_meta_is():
+    assert not problems(MultiAgentMLP(3, 1, n_agents=2, centralized=False, share_params=False))
+    assert problems(nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 1, False, device="meta"))) == {"1.weight": "stray"}
 
 
 def test_a_trunk_that_stock_unties(accelerator):

@@ -93,7 +93,7 @@ def audit(obj: Any) -> Audit:
         problem, note, home = "", "", homes[node]
         if id(node.value) in untied:
             problem, note = _BROKEN_TIE, untied[id(node.value)]
-        elif id(node.value) in unused:
+        elif id(node.value) in unused or _is_in_stateless_copy(node):
             note = "only lends its shape"
         elif home and node.device is not None and node.device not in home:
             problem, note = _STRAY, f"belongs on {' or '.join(sorted(map(str, home)))}"
@@ -128,12 +128,20 @@ def _untied_weights(loss: Node) -> Iterator[tuple[int, str]]:
 
 
 def _unused_weights(loss: nn.Module) -> Iterator[int]:
-    """A loss calls an ensemble's network, and its stateless meta copies, with other weights than their own."""
-    from torchrl_devicefix.objectives.slots import slots_of
+    """A loss calls an ensemble's network with other weights than its own."""
     from torchrl_devicefix.objectives.ties import find_ties, templates
 
     yield from (id(own.get()) for own, _ in templates(loss, find_ties(loss)))
-    yield from (id(slot.get()) for slot in slots_of(loss) if not slot.registered and slot.get().is_meta)
+
+
+def _is_in_stateless_copy(leaf: Node) -> bool:
+    """For functional calls, torchrl keeps a meta copy of a network, and hides it from its owner's ``.to()``."""
+    return leaf.device == torch.device("meta") and any(
+        isinstance(node.value, nn.Module)
+        and isinstance(owner := node.parent and node.parent.value, nn.Module)
+        and node.step[1:] not in owner._modules
+        for node in leaf.lineage()
+    )
 
 
 def _untied_optimizers(nodes: list[Node]) -> Iterator[tuple[int, str]]:
