@@ -1,9 +1,9 @@
 """A device bug in a custom loss, found on a laptop and fixed.
 
-    python examples/custom_loss.py                                          # trains, so the bug goes unseen
-    torchrl-devicefix run --sim examples/custom_loss.py --device sim        # fails as on a GPU, and names the tensor
-    torchrl-devicefix run --sim examples/custom_loss.py --device sim --fixed
-    pytest -p torchrl_devicefix.testing examples/custom_loss.py             # keeps it fixed
+python examples/custom_loss.py                                          # trains, so the bug goes unseen
+torchrl-devicefix run --sim examples/custom_loss.py --device sim        # fails as on a GPU, and names the tensor
+torchrl-devicefix run --sim examples/custom_loss.py --device sim --fixed
+pytest -p torchrl_devicefix.testing examples/custom_loss.py             # keeps it fixed
 """
 
 from __future__ import annotations

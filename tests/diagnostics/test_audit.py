@@ -50,15 +50,17 @@ def test_a_spec_that_stock_leaves_behind(accelerator):
         assert problems(nn.Sequential(policy()).to(accelerator)) == {'0._spec["action"]': "stray"}
 
 
-@pytest.mark.parametrize("make", [lambda: DDPGLoss(policy(), critic()), lambda: TD3Loss(policy(), critic(), bounds=(-1, 1))])
+@pytest.mark.parametrize(
+    "make", [lambda: DDPGLoss(policy(), critic()), lambda: TD3Loss(policy(), critic(), bounds=(-1, 1))]
+)
 def test_the_meta_copy_and_the_template_of_a_loss_are_no_strays(accelerator, make):
     assert not problems(make().to(accelerator))
     with stock_torchrl():
         assert not [row for row in audit(make().to(accelerator)).problems if row.kind == "parameter"]
 
 
-def test_a_stateless_copy_is_no_stray_but_a_layer_left_on_meta_is():
-    assert not problems(MultiAgentMLP(3, 1, n_agents=2, centralized=False, share_params=False))
+def test_a_stateless_copy_is_no_stray_but_a_layer_left_on_meta_is(accelerator):
+    assert not problems(MultiAgentMLP(3, 1, n_agents=2, centralized=False, share_params=False).to(accelerator))
     assert problems(nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 1, False, device="meta"))) == {"1.weight": "stray"}
 
 
@@ -143,7 +145,9 @@ def test_each_part_of_a_trainer_is_judged_by_its_own_device(accelerator):
     hook.register(trainer)
     hook.extend(next(iter(collector)))
     paths = "\n".join(row.path for row in audit(trainer).rows)
-    assert all(part in paths for part in ("loss_module.actor_network", "env.full_action_spec", "replay_buffer._storage"))
+    assert all(
+        part in paths for part in ("loss_module.actor_network", "env.full_action_spec", "replay_buffer._storage")
+    )
     assert not problems(trainer)
     actor.bonus = torch.ones(2)
     assert list(problems(trainer).values()) == list(problems(collector).values()) == ["stray"]

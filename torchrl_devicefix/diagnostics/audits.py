@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
+from tensordict.nn import TensorDictParams
 from torch import nn
 from torch.nn.parameter import is_lazy
 
@@ -85,7 +86,7 @@ def audit(obj: Any) -> Audit:
     homes: dict[Node | None, Home] = {None: ANYWHERE}
     for node in nodes:
         homes[node] = home_of(node, homes[node.parent])
-    losses = [node for node in nodes if instance_of(node.value, "torchrl.objectives", "LossModule")]
+    losses = [node for node in nodes if _is_loss(node.value)]
     untied = dict(pair for loss in losses for pair in _untied_weights(loss)) | dict(_untied_optimizers(nodes))
     unused = {key for loss in losses for key in _unused_weights(loss.value)}
     rows = []
@@ -135,13 +136,20 @@ def _unused_weights(loss: nn.Module) -> Iterator[int]:
 
 
 def _is_in_stateless_copy(leaf: Node) -> bool:
-    """For functional calls, torchrl keeps a meta copy of a network, and hides it from its owner's ``.to()``."""
-    return leaf.device == torch.device("meta") and any(
-        isinstance(node.value, nn.Module)
-        and isinstance(owner := node.parent and node.parent.value, nn.Module)
-        and node.step[1:] not in owner._modules
-        for node in leaf.lineage()
-    )
+    """For functional calls, torchrl keeps a network out of its owner's sight, on meta or beside its real weights."""
+    for node in leaf.lineage():
+        owner = node.parent.value if node.parent else None
+        if isinstance(node.value, nn.Module) and isinstance(owner, nn.Module) and node.step[1:] not in owner._modules:
+            if leaf.device == torch.device("meta"):
+                return True
+            has_real_weights = any(isinstance(child, TensorDictParams) for child in owner.children())
+            if has_real_weights and _kind(leaf) in ("parameter", "buffer") and not _is_loss(owner):
+                return True
+    return False
+
+
+def _is_loss(value: object) -> bool:
+    return instance_of(value, "torchrl.objectives", "LossModule")
 
 
 def _untied_optimizers(nodes: list[Node]) -> Iterator[tuple[int, str]]:

@@ -75,7 +75,10 @@ def _look_up(node: ast.AST, frame: FrameType) -> Any:
             return frame.f_locals[name] if name in frame.f_locals else frame.f_globals[name]
         case ast.Attribute(value=owner, attr=name):
             return getattr(_look_up(owner, frame), name)
-        case ast.Subscript(value=owner, slice=key) | ast.Call(func=ast.Attribute(value=owner, attr="get"), args=[key]):
+        case (
+            ast.Subscript(value=owner, slice=key)
+            | ast.Call(func=ast.Attribute(value=owner, attr="get"), args=[key, *_])
+        ):
             container, index = _look_up(owner, frame), _look_up(key, frame)
             is_key = all(isinstance(part, str) for part in (index if isinstance(index, tuple) else (index,)))
             if is_key or isinstance(container, list | tuple):

@@ -1,8 +1,6 @@
 from .contract import ContractError as ContractError
 from .envs import check_env as check_env
 from .envs import check_transform as check_transform
-from .envs import check_env as check_env
-from .envs import check_transform as check_transform
 from .losses import check_loss as check_loss
 from .simulator.options import late_copies as late_copies
 from .simulator.options import no_float64 as no_float64
