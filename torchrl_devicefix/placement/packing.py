@@ -33,7 +33,8 @@ def upload_packed(tensors: Sequence[torch.Tensor], device: torch.device) -> list
         buffer = torch.cat([row.view(torch.uint8) for row in rows]).to(device, non_blocking=device.type != "mps")
         for dtype, chunk in zip(dtypes, buffer.split([row.nbytes for row in rows]), strict=True):
             sizes = [tensors[index].numel() for index in groups[dtype]]
-            for index, flat in zip(groups[dtype], torch.split_with_sizes_copy(chunk.view(dtype), sizes), strict=True):
+            flats = torch.ops.aten.split_with_sizes_copy.default(chunk.view(dtype), sizes)
+            for index, flat in zip(groups[dtype], flats, strict=True):
                 shape = tensors[index].shape
                 moved[index] = flat if len(shape) == 1 else flat.view(shape)
     return [moved[index] if index in moved else tensor.to(device) for index, tensor in enumerate(tensors)]

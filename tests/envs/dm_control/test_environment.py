@@ -60,15 +60,21 @@ def test_other_rendering_errors_are_left_alone():
         cartpole(from_pixels=True, camera_id=99)
 
 
-def test_without_dm_control_the_fixes_load_in_silence():
-    run_code("""
-        import sys, warnings
+def test_a_late_import_with_several_gpus_and_no_dm_control():
+    script = """
+        import os, sys, warnings
+        from unittest import mock
         sys.modules.update(dict.fromkeys(["dm_control", "dm_env"]))
-        import torchrl_devicefix
-        warnings.simplefilter("error", torchrl_devicefix.SkippedFixWarning)
-        import torchrl.envs
+        with mock.patch("torch.cuda.device_count", return_value=2):
+            import torchrl.envs
+        assert os.environ["EGL_DEVICE_ID"] == "1"
+        with warnings.catch_warnings(record=True) as caught:
+            import torchrl_devicefix
+        assert not caught, caught[0]
+        assert os.environ["EGL_DEVICE_ID"] == "0"
         assert {fix.state for fix in torchrl_devicefix.status() if fix.name.startswith("dm_control.")} == {"active"}
-    """)
+    """
+    run_code(script, EGL_DEVICE_ID="0")
 
 
 def test_a_back_end_that_fails_to_load_is_explained(tmp_path, monkeypatch):

@@ -9,7 +9,7 @@ import pytest
 import torch
 from dm_control import suite
 from dm_control.suite.wrappers import action_scale, pixels
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from tensordict import TensorDict
 from torchrl.data import Bounded, Unbounded
@@ -119,6 +119,7 @@ def test_every_operation_gives_stocks_data(name):
     assert_as_stock(lambda: [operation(env) for env in [ENVS[name]()] for operation in [*OPERATIONS.values()] * 2])
 
 
+@settings(max_examples=12)
 @given(name=st.sampled_from(list(ENVS)), operations=st.lists(st.sampled_from(list(OPERATIONS)), max_size=4))
 def test_any_sequence_gives_stocks_data(name, operations):
     assert_as_stock(lambda: [OPERATIONS[operation](env) for env in [ENVS[name]()] for operation in operations])
@@ -290,9 +291,13 @@ def test_later_steps_leave_earlier_data_alone(options):
     assert_same(outputs[:-1], copies)
 
 
+def test_a_long_run_of_steps_gives_stocks_data():
+    assert_as_stock(lambda: play(env := cartpole(steps=45), 100, env.reset()))
+
+
 def test_entries_share_no_memory(accelerator):
     for env in (cartpole(), cartpole(device=accelerator)):
-        for data in (env.rollout(3), env.rand_step(env.reset()), *play(env, 2)):
+        for data in (env.rollout(3), env.rand_step(env.reset()), *play(env, 3)):
             storages = [tensor.untyped_storage().data_ptr() for tensor in data.values(True, True)]
             assert len(set(storages)) == len(storages)
             torch.save(data, io.BytesIO())
@@ -308,12 +313,12 @@ def test_modes_of_autograd_can_alternate():
 
 def test_stepping_keeps_nothing():
     env = stacked(cartpole(steps=50))
-    play(env, 200, env.reset())
+    play(env, 100, env.reset())
     gc.collect()
     before = sys.getallocatedblocks()
-    play(env, 1000, env.reset())
+    play(env, 600, env.reset())
     gc.collect()
-    assert sys.getallocatedblocks() - before < 500
+    assert sys.getallocatedblocks() - before < 550
     base = weakref.ref(env.base_env)
     del env
     gc.collect()

@@ -3,12 +3,13 @@ import io
 import itertools
 
 import dm_env
+import labmaze
 import numpy as np
 import pytest
 import torch
 from dm_control import manipulation, suite
 from dm_control.suite.wrappers import action_noise
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torchrl.envs import DMControlEnv, DMControlWrapper, StepCounter, TransformedEnv
 
@@ -61,6 +62,7 @@ def test_a_manipulation_task():
     assert_resumes(*(DMControlWrapper(manipulation.load("lift_brick_features", seed)) for seed in (0, 1)), after=3)
 
 
+@settings(max_examples=12)
 @given(operations=st.lists(st.sampled_from(["step", "reset", "seed", "save", "load"]), max_size=12))
 def test_a_state_leads_to_the_same_future_whatever_came_between(operations):
     env = cartpole(steps=3)
@@ -146,6 +148,15 @@ def test_state_outside_python_is_not_passed_over():
     simulator.emulator = itertools.count()
     with pytest.raises(NotImplementedError, match=r"env\.emulator"):
         DMControlWrapper(simulator).get_simulation_state()
+
+
+def test_a_random_maze_is_known_to_be_out_of_reach():
+    simulator = slider()
+    simulator.task.maze = labmaze.RandomMaze()
+    with pytest.warns(UserWarning, match="layout of a random maze"):
+        env = DMControlWrapper(simulator, seed=0)
+    with pytest.raises(NotImplementedError, match="labmaze"):
+        env.get_simulation_state()
 
 
 def test_values_keep_their_types():

@@ -31,7 +31,7 @@ FIXES = (
     Fix(
         "dm_control.egl_device",
         "Importing torchrl on a host with several GPUs overwrites the user's EGL_DEVICE_ID.",
-        source=None,
+        source="envs.dm_control.egl_late_import",
         after=_UPSTREAM,
         during_import=keep_users_choice,
     ),

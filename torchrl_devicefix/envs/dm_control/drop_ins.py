@@ -23,7 +23,7 @@ class DMControlWrapper(_FastRollout, _FastStep, _GLErrors, _SimulationState, _Sp
     """
 
 
-class DMControlEnv(_Suite, DMControlWrapper, metaclass=_Workers):
+class DMControlEnv(_Suite, DMControlWrapper, metaclass=_Workers):  # type: ignore[misc]
     """torchrl's ``DMControlEnv``. It takes upstream's arguments, those of ``DMControlWrapper``, and these.
 
     Keyword Args:

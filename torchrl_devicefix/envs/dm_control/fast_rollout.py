@@ -11,7 +11,7 @@ from torchrl.envs.libs import dm_control as stock
 
 from torchrl_devicefix.envs.dm_control import random_action, transitions
 from torchrl_devicefix.envs.dm_control.fast_step import LOOP_METHODS, advance, loop_stepper
-from torchrl_devicefix.envs.dm_control.stepper import FIX, FLAGS, Stepper
+from torchrl_devicefix.envs.dm_control.stepper import FIX, FLAGS, Stepper, raised_flags
 from torchrl_devicefix.swap import StandIn, Upstream, fix
 
 _RANDOM_ROLLOUT = StandIn(
@@ -60,29 +60,25 @@ def _random_rollout(env: Any, stepper: Stepper, max_steps: int, stop_early: bool
     starts = {0: env.reset()}
     spec = env.full_action_spec[stepper.action_key]
     draw_on_host = random_action.host_sampler(env, spec)
-    actions, observations, rewards, ends = [], [], [], {}
+    actions, rows, ends = [], [], {}
     for index in range(max_steps):
-        action = spec.rand() if draw_on_host is None else draw_on_host()
+        action: Any = spec.rand() if draw_on_host is None else draw_on_host()
         actions.append(action)
-        arrays, reward, terminated, truncated = stepper.simulate(
-            env, action.numpy(force=True) if draw_on_host is None else action
-        )
-        observations.append(arrays)
-        rewards.append(stepper.reward_array(reward))
-        if terminated or truncated:
-            ends[index] = "terminated" if terminated else "truncated"
+        time_step, reward = stepper.simulate(env, action.numpy(force=True) if draw_on_host is None else action)
+        rows.append(stepper.read(time_step, reward))
+        if raised := raised_flags(time_step):
+            ends[index] = raised
             if stop_early:
                 break
             if index + 1 < max_steps:
                 starts[index + 1] = env.reset()
 
     length = len(actions)
-    columns = {key: np.array([row[key] for row in observations]) for key in observations[0]}
-    del observations
-    columns["reward"] = np.array(rewards)
-    columns.update({flag: np.zeros((length, 1), bool) for flag in FLAGS})
-    for index, flag in ends.items():
-        columns[flag][index] = columns["done"][index] = True
+    columns = {key: np.array([row[key] for row in rows]) for key in rows[0]}
+    del rows  # pixels are large
+    for flag in FLAGS:
+        columns[flag] = np.zeros((length, 1), bool)
+        columns[flag][[index for index, raised in ends.items() if flag in raised]] = True
     outputs = stepper.tensors(columns)
 
     # Each step starts from the outputs of the one before it, or from a reset.

@@ -21,7 +21,7 @@ _POINTERS = ("plugin_data",)
 
 def asset_checksums(physics: Any) -> dict[str, int]:
     arrays = _arrays(physics.model.ptr).items()
-    return {name: zlib.crc32(a) for name, a in arrays if name.startswith(_ASSETS) and a.nbytes > _LARGE_BYTES}
+    return {name: zlib.crc32(a.data) for name, a in arrays if name.startswith(_ASSETS) and a.nbytes > _LARGE_BYTES}
 
 
 def capture(physics: Any, original_assets: dict[str, int]) -> dict[str, Any]:

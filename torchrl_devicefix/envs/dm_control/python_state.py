@@ -6,6 +6,7 @@ dm_env has no interface for these, so they are found by walking the objects that
 from __future__ import annotations
 
 import random
+import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from types import ModuleType
@@ -13,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from torchrl_devicefix.envs.dm_control.layers import attributes, is_pixel_wrapper
+from torchrl_devicefix.envs.dm_control.layers import attributes, is_a, is_pixel_wrapper
 from torchrl_devicefix.envs.dm_control.plain_values import NotPlainError, decode, encode
 
 STREAMS = (np.random.RandomState, np.random.Generator, random.Random)
@@ -89,6 +90,11 @@ def prepare_restore(env: Any, saved: dict[str, Any], strict: bool = True) -> Cal
                     _assign(obj, name, members.get(name), value)
 
     return write
+
+
+def has_random_maze(env: Any) -> bool:
+    """labmaze draws its mazes from a generator in C++, which can be neither read nor seeded again."""
+    return "labmaze" in sys.modules and any(is_a(obj, "labmaze", "RandomMaze") for _, obj, _ in walk(env))
 
 
 def opaque_parts(env: Any) -> list[str]:

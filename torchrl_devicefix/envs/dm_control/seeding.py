@@ -28,6 +28,9 @@ def seed_streams(env: Any, seed: int) -> None:
         _seed(stream, int(np.random.SeedSequence([seed, index]).generate_state(1)[0]) if index else seed)
     if is_composer(core):
         core._fixed_random_state = core.random_state.get_state()
+    if python_state.has_random_maze(env):
+        message = "The seed does not reach the layout of a random maze. Call numpy.random.seed() before building it."
+        warnings.warn(message, stacklevel=2)
     if not found:
         if callable(method := getattr(env, "seed", None)):
             method(seed)

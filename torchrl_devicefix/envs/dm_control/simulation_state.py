@@ -44,10 +44,12 @@ class _SimulationState(stock.DMControlWrapper):
             A dict of tensors and plain values, which ``torch.load(weights_only=True)`` accepts.
 
         Raises:
-            NotImplementedError: The environment is not a MuJoCo one, and keeps its state outside Python.
+            NotImplementedError: The environment keeps state outside Python and MuJoCo, as random mazes do.
         """
         if physics_of(self._env) is None and (opaque := python_state.opaque_parts(self._env)):
             raise NotImplementedError(f"The simulation cannot be saved, because {opaque[0]} is not a Python object.")
+        if python_state.has_random_maze(self._env):
+            raise NotImplementedError("The simulation cannot be saved, because labmaze hides its random generator.")
         # One tensor, since each costs a file descriptor on its way out of a worker. zlib adds a checksum.
         packed = zlib.compress(json.dumps(_capture(self)).encode(), 1)
         return {"version": VERSION, "data": torch.from_numpy(np.frombuffer(packed, np.uint8).copy())}

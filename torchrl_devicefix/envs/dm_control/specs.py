@@ -84,7 +84,7 @@ class _Specs(stock.DMControlWrapper):
         return structures.native_value(spec, action)
 
     @fix(FIX)
-    def __setattr__(self, upstream: Upstream, key: str, value: Any) -> None:
+    def __setattr__(self, upstream: Upstream, key: str, value: Any) -> None:  # type: ignore[misc]
         dtype = self.__dict__.get("_float_dtype")
         if dtype is not None and key.endswith(("_spec", "_spec_unbatched")) and isinstance(value, TensorSpec):
             value = place(value, dtype=dtype)
@@ -111,7 +111,7 @@ class _Specs(stock.DMControlWrapper):
 
 def parse_dtype(dtype: Any) -> torch.dtype | None:
     """Take a name too, since a config file cannot hold a dtype."""
-    parsed = getattr(torch, dtype.removeprefix("torch."), dtype) if isinstance(dtype, str) else dtype
+    parsed: Any = getattr(torch, dtype.removeprefix("torch."), dtype) if isinstance(dtype, str) else dtype
     if parsed is not None and not any(parsed is known for known in _FLOAT_DTYPES):
         raise ValueError(f"dtype must be a floating-point torch dtype, such as torch.float32, but got {dtype!r}.")
     return parsed

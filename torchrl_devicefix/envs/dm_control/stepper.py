@@ -14,6 +14,7 @@ from torchrl.envs import GymLikeEnv
 from torchrl.envs.utils import _StepMDP
 
 from torchrl_devicefix.envs.dm_control import frame_skip, structures
+from torchrl_devicefix.envs.dm_control.blanks import Blanks
 from torchrl_devicefix.envs.dm_control.specs import converted_action_spec
 from torchrl_devicefix.envs.dm_control.transitions import NO_BATCH, unbatched
 from torchrl_devicefix.placement.devices import CPU
@@ -40,8 +41,7 @@ _NUMPY_DTYPES = {
     getattr(torch, name): np.dtype(name)
     for name in ("float64", "float32", "int64", "int32", "int16", "int8", "uint8", "bool")
 }
-_FALSE, _TRUE = np.array([False]), np.array([True])
-_LAST = 2  # dm_env.StepType.LAST
+LAST = 2  # dm_env.StepType.LAST
 
 
 class Stepper:
@@ -58,25 +58,28 @@ class Stepper:
             native is None or (not structures.is_nest(native) and bool(native.shape))
         )
         self.action_dtype = native.dtype if native is not None and self.action_is_array else None
-        # The suite's tasks only copy the action into float64, so it can take the cheapest way there.
-        self.action_is_copied = self.action_is_array and _is_suite_task(env._env)
+        self.is_suite_task = self.action_is_array and _is_suite_task(env._env)
         self.pixel_wrappers = frame_skip.pixel_wrappers(env._env)
         self.step_mdp = env._step_mdp
+        self._blanks: Blanks | None = None
         self._uploaded_flags: list[tuple[torch.Tensor, bool]] = []
 
-    def simulate(self, env: Any, action: Any) -> tuple[dict[str, np.ndarray], Any, bool, bool]:
-        """Return copies of the observations, the reward, and whether the episode is terminated and truncated."""
+    def simulate(self, env: Any, action: Any) -> tuple[Any, Any]:
+        """Return the last frame's time step, and the sum of the rewards."""
         if self.action_dtype is not None:
             action = action.astype(self.action_dtype)
         frames = env.wrapper_frame_skip
         if frames == 1:
             time_step = env._env.step(action)
-            reward = 0 if time_step.reward is None else 0 + time_step.reward  # upstream's sum turns -0.0 into 0.0
-        elif self.pixel_wrappers:
-            with frame_skip.rendering_last_of(frames, self.pixel_wrappers):
-                time_step, reward = _repeat(env._env, action, frames)
-        else:
-            time_step, reward = _repeat(env._env, action, frames)
+            reward = time_step.reward
+            return time_step, 0 if reward is None else 0 + reward  # upstream's sum turns -0.0 into 0.0
+        if not self.pixel_wrappers:
+            return _repeat(env._env, action, frames)
+        with frame_skip.rendering_last_of(frames, self.pixel_wrappers):
+            return _repeat(env._env, action, frames)
+
+    def read(self, time_step: Any, reward: Any) -> dict[str, np.ndarray]:
+        """Copy the observations and the reward into the shapes and dtypes of their specs."""
         observation, arrays = time_step.observation, {}
         if not isinstance(observation, dict) or "state" in observation:
             observation = structures.as_dicts(structures.observation_entries(observation), np.asarray)
@@ -84,27 +87,30 @@ class Stepper:
             shape, dtype = self.observations[key]
             array = np.array(value, dtype, order="C")
             arrays[key] = array if array.shape == shape else _reshaped(array, shape)
-        if time_step.step_type != _LAST:
-            return arrays, reward, False, False
-        truncated = bool(np.isclose(time_step.discount, 1))
-        return arrays, reward, not truncated, truncated
+        arrays["reward"] = rewards = np.empty(self.reward_shape, self.reward_dtype)
+        rewards[...] = reward
+        return arrays
 
     def step(self, env: Any, action: torch.Tensor) -> tuple[TensorDict, bool]:
         """Return what upstream's ``_step`` does, and the done flag on the host."""
-        if self.action_is_copied and action.is_cpu:
-            native = np.array(action.tolist())
+        if self.is_suite_task and self.on_host and action.is_cpu:
+            native = np.array(action.tolist())  # the task only copies it into float64, and this way is the cheapest
         else:
             native = action.numpy(force=True) if self.action_is_array else env.read_action(action)
-        arrays, reward, terminated, truncated = self.simulate(env, native)
-        done = terminated or truncated
-        arrays["reward"] = self.reward_array(reward)
-        arrays["truncated"] = (_TRUE if truncated else _FALSE).copy()
-        arrays["done"] = (_TRUE if done else _FALSE).copy()
-        arrays["terminated"] = (_TRUE if terminated else _FALSE).copy()
+        time_step, reward = self.simulate(env, native)
+        if time_step.step_type != LAST and self._blanks is not None:
+            outputs = self._blanks.filled(time_step.observation, reward)
+            if outputs is not None:
+                return outputs, False
+        arrays, raised = self.read(time_step, reward), raised_flags(time_step)
+        for flag in FLAGS:
+            arrays[flag] = np.array([flag in raised])
         tensors = self.tensors(arrays)
         if not self.on_host:
-            self._uploaded_flags = [(tensors[flag], bool(arrays[flag][0])) for flag in FLAGS]
-        return unbatched(tensors, self.device), done
+            self._uploaded_flags = [(tensors[flag], flag in raised) for flag in FLAGS]
+        elif self.is_suite_task and self._blanks is None and Blanks.suit(arrays, time_step.observation):
+            self._blanks = Blanks(arrays, time_step.observation, self.device)
+        return unbatched(tensors, self.device), bool(raised)
 
     def host_value(self, flag: torch.Tensor) -> bool | None:
         """The value of a flag that the last step sent to the device, unless something has written to it since."""
@@ -112,11 +118,6 @@ class Stepper:
             if flag is uploaded and not flag.is_inference() and not flag._version:
                 return value
         return None
-
-    def reward_array(self, reward: Any) -> np.ndarray:
-        array = np.empty(self.reward_shape, self.reward_dtype)
-        array[...] = reward
-        return array
 
     def tensors(self, arrays: dict[str, np.ndarray]) -> dict[str, torch.Tensor]:
         tensors = {key: torch.from_numpy(array) for key, array in arrays.items()}
@@ -127,6 +128,12 @@ class Stepper:
 
 # Off the instances, so that their pickles need no plugin. The first item is the env's own cached _StepMDP.
 _steppers: weakref.WeakKeyDictionary[Any, tuple[Any, Any, Stepper | None]] = weakref.WeakKeyDictionary()
+
+
+def raised_flags(time_step: Any) -> tuple[str, ...]:
+    if time_step.step_type != LAST:
+        return ()
+    return ("done", "truncated" if np.isclose(time_step.discount, 1) else "terminated")
 
 
 def is_traced() -> bool:
@@ -193,7 +200,7 @@ def _repeat(simulator: Any, action: Any, frames: int) -> tuple[Any, Any]:
         time_step = simulator.step(action)
         if time_step.reward is not None:
             reward = reward + time_step.reward
-        if time_step.step_type == _LAST:
+        if time_step.step_type == LAST:
             break
     return time_step, reward
 
