@@ -180,6 +180,24 @@ def test_statistics_of_another_shape_are_refused():
         copy_env_state(ticker(VecNormV2(OBS)), ticker(VecNormV2(OBS), frame=(5,)), strict=False)
 
 
+def test_a_loc_for_each_env_does_not_go_into_a_single_env():
+    source = ticker(norm(), batch=(3,))
+    source.transform.init_stats(6, reduce_dim=1)
+    with pytest.raises(ValueError, match=r"a loc for each env of a batch of \(3,\)"):
+        copy_env_state(source, ticker(norm()))
+    copy_env_state(source, ticker(norm(), batch=(3,)))
+    copy_env_state(ticker(norm(1), batch=(3,)), ticker(norm()))
+
+
+def test_two_nested_envs_without_statistics():
+    def make(*locs):
+        return TransformedEnv(ticker(norm(locs[0])), norm(locs[1]), auto_unwrap=False)
+
+    target = make(None, None)
+    copy_env_state(make(0.25, 0.5), target)
+    assert offsets(target) == [0.75]
+
+
 def test_a_source_without_statistics_is_reported():
     target = ticker(norm(2))
     with pytest.warns(UserWarning, match="has no statistics yet"):

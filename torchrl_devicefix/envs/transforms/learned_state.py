@@ -17,7 +17,8 @@ from torchrl.envs.transforms.rnd import RunningMeanStd
 
 from torchrl_devicefix.envs.transforms import running_stats
 from torchrl_devicefix.envs.transforms.running_stats import in_shared_memory, leaves, overwrite, suffixed
-from torchrl_devicefix.envs.transforms.surroundings import env_of, forget_derived, input_device
+from torchrl_devicefix.envs.transforms.surroundings import env_of, forget_derived, input_device, input_spec
+from torchrl_devicefix.placement.batched import layers
 from torchrl_devicefix.placement.devices import CPU, device_of
 
 _EXTRA = "_extra_state"
@@ -78,10 +79,19 @@ class Learned:
         raise NotImplementedError
 
 
+@dataclass
 class LocAndScale(Learned):
     """ObservationNorm and ActionScaling. The shapes may change: 0 and 1 are common placeholders."""
 
+    batch: tuple[int, ...] = ()
+    per_env: bool = False
+
     def fitted_to(self, target: Any) -> Any:
+        if self.per_env and self.batch != target.batch:
+            raise ValueError(
+                f"it has a loc for each env of a batch of {self.batch}, and the target's batch is {target.batch}. "
+                "Include the batch dimensions in the reduce_dim of init_stats"
+            )
         try:
             for name in self.values.keys() & target.values.keys():
                 torch.broadcast_shapes(self.values[name].shape, target.values[name].shape)
@@ -224,7 +234,8 @@ def read(transform: Any) -> Learned | None:
 
 def _keys_of(transform: Any) -> dict[str, Any]:
     keys = tuple(unravel_key(key) for key in (*transform.in_keys, *transform.in_keys_inv))
-    rewards = env_of(transform).base_env.reward_keys
+    env = env_of(transform)
+    rewards = [] if env is None else list(layers(env))[-1].reward_keys  # outer specs may need statistics
     return {
         "keys": keys,
         "out_keys": tuple(transform.out_keys),
@@ -243,7 +254,12 @@ def _weight(decay: float, steps: int) -> float:
 def _read_loc_and_scale(transform: Any, kind: str) -> Learned:
     names = [name for name in ("loc", "scale", "standard_normal") if name in transform._buffers]
     values = {name: _host_copy(transform._buffers[name]) for name in names} if transform.initialized else {}
-    return LocAndScale(kind, values=values, **_keys_of(transform))
+    batch = () if (env := env_of(transform)) is None else tuple(env.base_env.batch_size)
+    per_env = False
+    if values and batch and transform.in_keys and values["loc"].shape[: len(batch)] == batch:
+        spec = input_spec(transform, transform.in_keys[0])
+        per_env = spec is not None and spec.ndim == values["loc"].ndim and batch != (1,) * len(batch)
+    return LocAndScale(kind, values=values, batch=batch, per_env=per_env, **_keys_of(transform))
 
 
 def _read_sums(transform: Any) -> Learned:
