@@ -136,14 +136,15 @@ def _unused_weights(loss: nn.Module) -> Iterator[int]:
 
 
 def _is_in_stateless_copy(leaf: Node) -> bool:
-    """For functional calls, torchrl keeps a network out of its owner's sight, on meta or beside its real weights."""
+    """For functional calls, torchrl keeps a meta network out of its owner's sight, or beside its real weights."""
+    if leaf.device != torch.device("meta"):
+        return False
     for node in leaf.lineage():
         owner = node.parent.value if node.parent else None
-        if isinstance(node.value, nn.Module) and isinstance(owner, nn.Module) and node.step[1:] not in owner._modules:
-            if leaf.device == torch.device("meta"):
-                return True
+        if isinstance(node.value, nn.Module) and isinstance(owner, nn.Module):
             has_real_weights = any(isinstance(child, TensorDictParams) for child in owner.children())
-            if has_real_weights and _kind(leaf) in ("parameter", "buffer") and not _is_loss(owner):
+            is_beside_them = has_real_weights and not (_is_loss(owner) or isinstance(node.value, TensorDictParams))
+            if is_beside_them or node.step[1:] not in owner._modules:
                 return True
     return False
 
