@@ -9,7 +9,7 @@ import torch
 import torchrl_devicefix
 from tests.stock import stock_torchrl
 
-pytest.importorskip("ray.rllib", reason="needs RLlib, which has environments of its own: see .ci/rllib")
+pytest.importorskip("ray.rllib", reason="needs RLlib: see .ci/rllib", exc_type=ImportError)
 
 import gymnasium
 import ray
