@@ -13,6 +13,7 @@ from torchrl_devicefix.objectives import llm, losses
 from torchrl_devicefix.testing.loss_trial import Trial
 from torchrl_devicefix.testing.losses import check_loss
 
+pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore:The name target_")
 DROP_INS = {
     name: value
     for module in (losses, llm)
@@ -47,7 +48,8 @@ def test_every_loss_has_a_drop_in_that_inherits_as_upstream_does():
 @pytest.mark.parametrize("scenarios", ["move+cast+copy", "meta+load"])
 @pytest.mark.parametrize("name", zoo.BUILDERS)
 def test_contract(name, scenarios, accelerator):
-    check_loss(zoo.factory(name), zoo.batch_for(name), accelerator, only=scenarios.split("+"))
+    # The way back to the CPU is left to the random sequences.
+    check_loss(zoo.factory(name), zoo.batch_for(name), accelerator, only=scenarios.split("+"), skip="move.back")
 
 
 @pytest.mark.parametrize("name", ["GAILLoss", "TQCLoss"])

@@ -6,6 +6,7 @@ import cloudpickle
 import pytest
 import torch
 from torch import nn
+from torchrl.modules import MultiAgentMLP
 from torchrl.objectives import DQNLoss, LossModule
 
 from tests.objectives import zoo
@@ -110,3 +111,11 @@ def test_a_pickle_from_stock_gets_its_ties_back():
         data = pickle.dumps(zoo.factory("DDPGLoss")())
         assert broken_ties(pickle.loads(data))
     assert broken_ties(pickle.loads(data)) == []
+
+
+@pytest.mark.parametrize("how", ["deepcopy", "pickle"])
+def test_a_lazy_team_keeps_its_members_and_its_place(how, accelerator):
+    loss = LossModule()
+    loss.team = MultiAgentMLP(None, 1, zoo.AGENTS, centralized=False, share_params=False, depth=0)
+    twin = COPIES[how](loss.to(accelerator))
+    assert twin.team(torch.ones(zoo.AGENTS, zoo.OBS, device=accelerator)).shape == (zoo.AGENTS, 1)

@@ -3,12 +3,21 @@ import torch
 from tensordict.nn import TensorDictModule
 from torch import nn
 from torch.nn.parameter import is_lazy
-from torchrl.objectives import ClipPPOLoss, DDPGLoss, LossModule, QMixerLoss, SACLoss, TD3Loss
+from torchrl.objectives import (
+    ClipPPOLoss,
+    DDPGLoss,
+    DQNLoss,
+    DreamerActorLoss,
+    LossModule,
+    QMixerLoss,
+    SACLoss,
+    TD3Loss,
+)
 
 from tests.objectives import zoo
 from torchrl_devicefix.testing.loss_trial import Trial
 
-pytestmark = pytest.mark.filterwarnings("ignore:No target network updater")
+pytestmark = pytest.mark.filterwarnings("ignore:No target network updater", "ignore::FutureWarning", "ignore:The name")
 
 
 @pytest.mark.parametrize("name", zoo.BUILDERS)
@@ -83,3 +92,26 @@ def test_a_loss_that_is_partly_on_meta_names_what_is():
 
 def test_a_meta_batch_still_gives_shapes():
     assert zoo.factory("DTLoss")().to("meta")(zoo.batch_for("DTLoss").to("meta"))["loss"].is_meta
+
+
+@pytest.mark.fixes("losses.meta", raises=ValueError, match="uninitialized")
+def test_lazy_buffers_get_targets_and_load(accelerator):
+    def make():
+        return DQNLoss(zoo.greedy(nn.Sequential(nn.LazyBatchNorm1d(), nn.LazyLinear(zoo.ACT))), action_space="one-hot")
+
+    source, batch = make(), zoo.batch_for("DQNLoss")
+    source(batch)
+    loss = make().to("meta").to_empty(device=accelerator)
+    loss.load_state_dict(source.state_dict())
+    torch.testing.assert_close(loss(batch.to(accelerator))["loss"].cpu(), source(batch)["loss"])
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_an_imagination_env_comes_back_from_meta(assign, accelerator):
+    source, parts = (zoo.factory("DreamerActorLoss")() for _ in range(2))
+    loss = DreamerActorLoss(parts.actor_model.to("meta"), parts.value_model, parts.model_based_env.to("meta"))
+    with pytest.warns(UserWarning, match="Bounded spec"):
+        (loss if assign else loss.to_empty(device=accelerator)).load_state_dict(
+            source.to(accelerator).state_dict(), assign=assign
+        )
+    assert loss(zoo.batch_for("DreamerActorLoss").to(accelerator))[0]["loss_actor"].isfinite()

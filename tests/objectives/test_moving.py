@@ -163,3 +163,14 @@ def test_torchs_option_to_swap_parameters_keeps_an_optimizer_through_the_meta_de
         torch.__future__.set_swap_module_params_on_conversion(False)
     assert all(old is new for old, new in zip(before, loss.parameters(), strict=True))
     assert critics_follow(trunk, loss)
+
+
+def test_an_optimizer_with_state_needs_only_to_load_it_again(accelerator):
+    loss, batch = DTLoss(zoo.actor()), zoo.batch_for("DTLoss")
+    optimizer = torch.optim.Adam(loss.parameters())
+    loss(batch)["loss"].backward()
+    optimizer.step()
+    before = loss.to(accelerator).actor_network.module[0].weight.clone()
+    optimizer.load_state_dict(optimizer.state_dict())
+    optimizer.step()
+    assert not torch.equal(loss.actor_network.module[0].weight, before)

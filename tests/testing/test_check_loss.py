@@ -4,7 +4,7 @@ import pytest
 import torch
 from tensordict import TensorDict
 from tensordict.nn import TensorDictModule, TensorDictParams
-from torchrl.objectives import LossModule
+from torchrl.objectives import DQNLoss, LossModule
 from torchrl.objectives.utils import _vmap_func
 
 from tests.objectives import zoo
@@ -93,6 +93,7 @@ def test_bad_arguments_are_explained(accelerator):
         (TypeError, "must return a LossModule", (zoo.actor, BATCH), {}),
         (ValueError, "new networks each time", (lambda: loss, BATCH), {}),
         (ValueError, "on the CPU", (lambda: TwinCritics().to(accelerator), BATCH), {}),
+        (ValueError, "lazy networks", (lambda: DQNLoss(zoo.greedy(torch.nn.LazyLinear(2))), BATCH), {}),
         (ValueError, "no scenario named 'moves'", (TwinCritics, BATCH), {"only": "moves"}),
         (ValueError, "no scenario to run", (TwinCritics, BATCH), {"only": "move", "skip": "move"}),
     ]:

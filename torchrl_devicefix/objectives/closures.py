@@ -35,6 +35,7 @@ def copy_closure(function: FunctionType, own: set[int], memo: dict[int, Any]) ->
         return memo[id(function)]
     memo[id(function)] = function
     changed = {}
+    new: object
     for name, value in _variables(function).items():
         if isinstance(value, FunctionType):
             new = copy_closure(value, own, memo) if is_local_function(value) else value

@@ -12,8 +12,10 @@ import cloudpickle
 import torch
 import torchrl.objectives as stock
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from torchrl_devicefix.objectives.closures import copy_closure, is_local_function, vmap_recipe
+from torchrl_devicefix.objectives.lazy import placeholder
 from torchrl_devicefix.objectives.slots import entries, is_tensordict, nodes, parts, slots_of, tensordicts_of
 from torchrl_devicefix.objectives.ties import derive, find_ties, mended_ties, restore
 from torchrl_devicefix.swap import Upstream, adds, fix
@@ -24,7 +26,7 @@ FIX = "losses.copy"
 class Copies(stock.LossModule):
     @adds(FIX)
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        twin = memo[id(self)] = type(self).__new__(type(self))
+        twin = memo[id(self)] = _blank(self)
         _copy_tensors(self, memo)
         state = _without_caches(self.__getstate__())
         own = {id(module) for _, module, _ in parts(self)} | {id(slot.get()) for slot in slots_of(self)}
@@ -54,8 +56,12 @@ class Copies(stock.LossModule):
             restore(self, mended_ties(self))
 
 
+def _blank(like: Any) -> Any:
+    return like.__class__.__new__(like.__class__)
+
+
 def _shallow_copy(loss: Any) -> Any:
-    twin = type(loss).__new__(type(loss))
+    twin = _blank(loss)
     twin.__setstate__(loss.__getstate__())
     return twin
 
@@ -74,12 +80,14 @@ def _copy_tensors(loss: nn.Module, memo: dict[int, Any]) -> None:
                 memo.setdefault(id(entry), entries(memo[id(node)])[name])
     for tie in find_ties(loss):
         lead = copy.deepcopy(tie.tensor, memo)
+        if is_lazy(lead):  # an ensemble's knows its number of members
+            vars(lead).update(vars(tie.tensor))
         for tensor in tie.held.values():
             if id(tensor) not in memo:
                 memo[id(tensor)] = derive(lead, tensor, expanded=tensor.ndim > lead.ndim)
     for node in tensordicts:
         if id(node) not in memo:
-            memo[id(node)] = twin = type(node).__new__(type(node))
+            memo[id(node)] = twin = _blank(node)
             twin.__setstate__(copy.deepcopy(node.__getstate__(), memo))
 
 
@@ -108,9 +116,12 @@ def _steps_to_rebuild(loss: Any, state: dict[str, Any]) -> list[_Call]:
 
 
 def _steps_to_tie(loss: nn.Module) -> list[_Call]:
-    """``pickle`` gives each tensor a storage of its own, unlike ``torch.save``."""
+    """``pickle`` gives each tensor a storage of its own, and a lazy tensor forgets its device and its members."""
     steps = []
     for tie in find_ties(loss):
+        if is_lazy(tie.tensor):
+            remembered = {**vars(tie.tensor), **({} if tie.tensor.is_meta else {"data": placeholder(tie.tensor)})}
+            steps += [_Call(setattr, tie.tensor, name, value) for name, value in remembered.items()]
         for tensor in {id(tensor): tensor for tensor in tie.held.values() if tensor is not tie.tensor}.values():
             view = _Call(torch.broadcast_to, _Call(getattr, tie.tensor, "data"), tuple(tensor.shape))
             steps.append(_Call(setattr, tensor, "data", view))

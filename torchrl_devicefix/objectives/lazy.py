@@ -9,10 +9,15 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 
+def placeholder(lazy: torch.Tensor) -> torch.Tensor:
+    """An ordinary empty tensor in the place of a lazy one."""
+    return torch.empty(0, device=lazy.device, dtype=lazy.dtype)
+
+
 def move_lazy(tensor: torch.Tensor, fn: Callable[[torch.Tensor], torch.Tensor]) -> None:
     """Move a lazy tensor in place. torch can neither take one to or from the meta device nor ``to_empty`` it."""
-    data = fn(tensor.data)
-    if torch._has_compatible_shallow_copy_type(tensor.data, data):
+    data = fn(before := placeholder(tensor))
+    if torch._has_compatible_shallow_copy_type(before, data):
         tensor.data = data
     else:
         torch._C._swap_tensor_impl(tensor, torch.Tensor._make_subclass(type(tensor), data, tensor.requires_grad))

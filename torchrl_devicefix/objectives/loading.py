@@ -16,7 +16,7 @@ import numpy as np
 import torch
 import torchrl.objectives as stock
 from torch import nn
-from torch.nn.parameter import UninitializedTensorMixin, is_lazy
+from torch.nn.parameter import UninitializedParameter, is_lazy
 
 from torchrl_devicefix.objectives import constants
 from torchrl_devicefix.objectives.lazy import fill_waiting_targets, has_lazy_tensors
@@ -45,11 +45,11 @@ def _state_dict(self: Any, upstream: Upstream, *args: Any, **kwargs: Any) -> Any
 def _load_state_dict(self: Any, upstream: Upstream, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
     if not isinstance(state_dict, Mapping):
         return upstream(state_dict, *args, **kwargs)
-    estimator = self._value_estimator
-    if not _make_estimator_for(self, state_dict, ""):  # upstream would say so instead of naming the keys
+    estimator, entries = self._value_estimator, dict(state_dict.items())
+    if not _make_estimator_for(self, entries, ""):  # upstream would say so instead of naming the keys
         upstream = functools.partial(nn.Module.load_state_dict, self)
     try:
-        if not _plainly_fits(self, state_dict, strict=args[0] if args else kwargs.get("strict", True)):
+        if not _plainly_fits(self, entries, strict=args[0] if args else kwargs.get("strict", True)):
             _rehearse(self, state_dict, *args, **kwargs)
     except Exception:
         self._value_estimator = estimator
@@ -172,7 +172,8 @@ def _materialise(loss: nn.Module, state: dict[str, Any], prefix: str) -> None:
     for slot in slots_of(loss):
         tensor, entry = slot.get(), state.get(prefix + slot.path)
         if slot.saved and is_tensordict(slot.owner) and is_lazy(tensor) and _has_values(entry):
-            UninitializedTensorMixin.materialize(tensor, entry.shape)  # type: ignore[union-attr, arg-type]
+            # Not the tensor's own method, which for an ensemble adds the members' dimension once more.
+            UninitializedParameter.materialize(tensor, entry.shape)  # type: ignore[union-attr, arg-type]
 
 
 def _has_values(entry: Any) -> bool:

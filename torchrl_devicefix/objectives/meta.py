@@ -14,8 +14,10 @@ from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 from torchrl.modules import value_norm
 from torchrl.modules.tensordict_module import actors
+from torchrl.objectives import common
 
 from torchrl_devicefix.objectives.constants import put
+from torchrl_devicefix.objectives.lazy import placeholder
 from torchrl_devicefix.objectives.slots import slots_of
 from torchrl_devicefix.placement.devices import CPU, device_of
 from torchrl_devicefix.swap import Upstream, fix
@@ -37,13 +39,14 @@ class _ValuesUnknown(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+def _stateless(upstream: Any, param: Any) -> Any:
+    """The stateless stand-in for one tensor. Every loss that keeps a meta copy makes it with this."""
+    lazy_class: Any = type(param)
+    return lazy_class(requires_grad=False, device=META, dtype=param.dtype) if is_lazy(param) else upstream(param)
+
+
 class LivesOnMeta(stock.LossModule):
-    @fix(FIX)
-    def _make_meta_params(upstream: Upstream, param: torch.Tensor) -> torch.Tensor:  # type: ignore[misc]
-        """The stateless stand-in for one tensor. Every loss that keeps a meta copy makes it with this."""
-        if is_lazy(param):
-            return type(param)(requires_grad=False, device=META, dtype=param.dtype)  # type: ignore[call-overload]
-        return upstream(param)
+    _make_meta_params = fix(FIX)(_stateless)
 
     @fix(FIX)
     def convert_to_functional(self, upstream: Upstream, module: Any, *args: Any, **kwargs: Any) -> None:
@@ -94,6 +97,12 @@ def _on_meta_error(loss: nn.Module) -> RuntimeError:
         f"{type(loss).__name__} cannot run: {first} and {len(others)} other tensors are on the meta device, "
         f"where they have no values. {_ADVICE}"
     )
+
+
+class _MakeTarget(common._make_target_param):
+    @fix(FIX)
+    def __call__(self, upstream: Upstream, x: torch.Tensor) -> torch.Tensor:
+        return placeholder(x) if is_lazy(x) else upstream(x)  # upstream cannot clone a lazy buffer
 
 
 class DDPGOnMeta(stock.DDPGLoss):

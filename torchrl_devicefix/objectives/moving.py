@@ -17,6 +17,7 @@ from torchrl_devicefix.objectives.lazy import move_lazy
 from torchrl_devicefix.objectives.slots import Slot, hidden_networks, parts
 from torchrl_devicefix.objectives.ties import Tie, by_tensor, mended_ties, restore, templates
 from torchrl_devicefix.placement.devices import CPU
+from torchrl_devicefix.placement.specs import place
 from torchrl_devicefix.swap import Upstream, fix
 
 Convert = Callable[[torch.Tensor], torch.Tensor]
@@ -124,8 +125,16 @@ def lend_first_members(pairs: list[tuple[Slot, Slot]]) -> None:
 def _move_envs(loss: nn.Module, fn: Convert) -> None:
     """An env casts its data to its own ``device``, which only its own ``to`` changes."""
     for _, env, _ in list(parts(loss)):
-        if isinstance(env, EnvBase) and env.device is not None and env.device.type != "meta":
-            device = fn(torch.empty(0, dtype=torch.uint8, device=env.device)).device
-            on_meta = device.type == "meta" or any(tensor.is_meta for tensor in (*env.parameters(), *env.buffers()))
-            if device != env.device and not on_meta:
-                env.to(device)
+        if not isinstance(env, EnvBase) or env.device is None:
+            continue
+        was_on_meta = env.device.type == "meta"
+        device = fn(torch.empty(0, dtype=torch.uint8, device=CPU if was_on_meta else env.device)).device
+        on_meta = device.type == "meta" or any(tensor.is_meta for tensor in (*env.parameters(), *env.buffers()))
+        if on_meta or device == env.device:
+            continue
+        if was_on_meta:  # its own `to` would try to copy the specs
+            specs = {name: place(vars(env)[name], device) for name in ("_input_spec", "_output_spec")}
+            vars(env).update(specs, _device=device)
+            env.empty_cache()
+        else:
+            env.to(device)

@@ -96,7 +96,7 @@ def hidden_networks(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
 
 def parts(root: nn.Module, root_prefix: str = "") -> Iterator[tuple[str, nn.Module, bool]]:
     """Each module of ``root`` with its prefix and whether it is registered. An inner loss looks after its own."""
-    hidden = []
+    hidden: list[tuple[str, nn.Module]] = []
     seen: set[int] = set()
 
     def visit(prefix: str, module: nn.Module, registered: bool) -> Iterator[tuple[str, nn.Module, bool]]:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import io
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
@@ -14,7 +15,6 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase
 from torch import nn
-from torch.nn.parameter import is_lazy
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 from torchrl.objectives import LossModule
@@ -49,15 +49,25 @@ def _on_host(value: Any) -> Any:
     return CPU if isinstance(value, torch.device) else value
 
 
-@contextlib.contextmanager
-def _seeded(device: torch.device, dtype: torch.dtype) -> Iterator[None]:
-    draws = []
-    for place in ({"device": CPU}, {"device": device, "dtype": dtype}):
-        torch.manual_seed(1)
-        draws.append(torch.randn(3, **place).cpu())  # type: ignore[arg-type, call-overload]
-    torch.manual_seed(1)
-    with contextlib.nullcontext() if dtype in _HALF or torch.equal(*draws) else _HostRandom():
-        yield
+def _seed(device: torch.device, seed: int) -> None:
+    if device == CPU:  # torch.manual_seed takes a stack trace for each backend that has not started
+        torch.default_generator.manual_seed(seed)
+    else:
+        torch.manual_seed(seed)
+
+
+@functools.cache
+def _draws_like_the_cpu(device: torch.device) -> bool:
+    _seed(CPU, 1)
+    expected = torch.randn(3)
+    _seed(device, 1)
+    return torch.equal(torch.randn(3, device=device).cpu(), expected)
+
+
+def _seeded(device: torch.device, dtype: torch.dtype) -> contextlib.AbstractContextManager[object]:
+    natural = dtype in _HALF or (dtype == torch.float32 and _draws_like_the_cpu(device))
+    _seed(device, 1)
+    return contextlib.nullcontext() if natural else _HostRandom()
 
 
 @dataclass
@@ -72,7 +82,7 @@ class Trial:
     """A loss that is built on the CPU. Its methods are the steps of a scenario, and return the trial to go on with."""
 
     def __init__(self, make_loss: Callable[[], LossModule], batch: TensorDictBase) -> None:
-        torch.manual_seed(0)
+        _seed(CPU, 0)
         self.loss, self.batch = make_loss(), batch
         self.device, self.dtype, self.batch_has_device = CPU, torch.float32, True
         self.updaters = [SoftUpdate(loss, tau=0.25) for _, loss in _losses(self.loss) if _has_targets(loss)]
@@ -102,8 +112,7 @@ class Trial:
     def scramble(self) -> Trial:
         """Spoil the weights, so that a load that does nothing, or a copy that still uses them, cannot pass."""
         for weight in self.loss.parameters():
-            if not is_lazy(weight):
-                weight.data.fill_(torch.nan)
+            weight.data.fill_(torch.nan)
         return self
 
     def load(self, source: Trial, assign: bool = False, through_parent: bool = False) -> Trial:
@@ -175,7 +184,7 @@ class Trial:
             found = find_ties(loss)
             unused = {id(own.get()) for own, _ in templates(loss, found)}
             used = (slot for slot in slots_of(loss, prefix) if slot.owned and id(slot.get()) not in unused)
-            tensors |= {slot.path: slot.get().detach() for slot in used if not is_lazy(slot.get())}
+            tensors |= {slot.path: slot.get().detach() for slot in used}
             ties += [[prefix + slot.path for slot in tie.held] for tie in found if len(tie.held) > 1]
         return Outcome(tensors, ties)
 
@@ -223,7 +232,7 @@ class Trial:
         strays = []
         for slot in self._slots():
             tensor = slot.get()
-            if is_lazy(tensor) or tensor.is_meta or tensor.device == self.device:
+            if tensor.is_meta or tensor.device == self.device:
                 continue
             if slot.owned and (tensor.ndim or tensor.device != CPU):
                 strays.append(f"{slot.path} is on {tensor.device}")
@@ -241,4 +250,4 @@ def _has_targets(loss: LossModule) -> bool:
 
 
 def _detached_copy(value: Any) -> Any:
-    return value.clone() if isinstance(value, torch.Tensor) and not is_lazy(value) else value
+    return value.clone() if isinstance(value, torch.Tensor) else value

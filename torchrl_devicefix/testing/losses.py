@@ -3,23 +3,22 @@
 from __future__ import annotations
 
 import functools
-import traceback
 import warnings
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from tensordict import TensorDictBase, is_tensor_collection
 from torchrl.objectives import LossModule
 
-from torchrl_devicefix.placement.devices import CPU, is_accelerator
+from torchrl_devicefix.objectives.lazy import has_lazy_tensors
+from torchrl_devicefix.placement.devices import CPU
 from torchrl_devicefix.testing import simulated_device
 from torchrl_devicefix.testing.contract import ContractError
 from torchrl_devicefix.testing.loss_trial import Outcome, Trial
+from torchrl_devicefix.testing.scenarios import chosen, describe, report
 
 _META = torch.device("meta")
-_LINES_PER_SCENARIO = 6
 
 
 class _Scenario(NamedTuple):
@@ -71,11 +70,9 @@ def check_loss(
         raise TypeError(f"make_loss must be a function that builds a new loss, but got a {type(make_loss).__name__}.")
     if not is_tensor_collection(batch):
         raise TypeError(f"batch must be a tensordict, but got a {type(batch).__name__}.")
-    names = [name for name in _expand(_SCENARIOS if only is None else only) if name not in _expand(skip)]
-    if not names:
-        raise ValueError("only and skip leave no scenario to run.")
+    names = chosen(_SCENARIOS, only, skip)
     second = simulated_device() if device is None else torch.empty(0, device=device).device
-    devices = [second.index] if is_accelerator(second) and second.type == "cuda" else []
+    devices = [second.index] if second.type == "cuda" else []
     with torch.random.fork_rng(devices), torch.enable_grad(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         _check_factory(make_loss)
@@ -86,20 +83,14 @@ def check_loss(
         ) from cause
 
 
-def _expand(names: str | Iterable[str]) -> list[str]:
-    chosen = [names] if isinstance(names, str) else list(names)
-    known = {*_SCENARIOS, *(name.partition(".")[0] for name in _SCENARIOS)}
-    if unknown := [name for name in chosen if name not in known]:
-        raise ValueError(f"There is no scenario named {unknown[0]!r}. The scenarios are {', '.join(_SCENARIOS)}.")
-    return [name for name in _SCENARIOS if name in chosen or name.partition(".")[0] in chosen]
-
-
 def _check_factory(make_loss: Callable[[], LossModule]) -> None:
     first, second = make_loss(), make_loss()
     if not isinstance(first, LossModule):
         raise TypeError(f"make_loss must return a LossModule, but returned a {type(first).__name__}.")
     if first is second or set(first.parameters()) & set(second.parameters()):
         raise ValueError("make_loss must build new networks each time, because the check moves and trains them.")
+    if has_lazy_tensors(first):
+        raise ValueError("make_loss must run lazy networks once, so that the loss and its twin get the same weights.")
     if any(weight.device != CPU for weight in first.parameters()):
         raise ValueError("make_loss must build the loss on the CPU.")
 
@@ -127,23 +118,7 @@ def _run(
             problems = trials[0].differences(expected)
         except Exception as error:
             cause = cause or error
-            problems = [_describe(error), *(trials[0].strays(attributes=True) + trials[0].broken_ties(expected))]
+            problems = [describe(error), *(trials[0].strays(attributes=True) + trials[0].broken_ties(expected))]
         if problems:
-            failures.append(_report(name, problems))
+            failures.append(report(name, problems))
     return failures, cause
-
-
-def _describe(error: Exception) -> str:
-    """The error, with the innermost line that is neither torch's nor the plugin's."""
-    frames = traceback.extract_tb(error.__traceback__)
-    libraries = {"torch", "tensordict", "torchrl_devicefix"}
-    theirs = [frame for frame in frames if libraries.isdisjoint(Path(frame.filename).parts[-4:-1])] or frames
-    message = " ".join(str(error).split())
-    return f"{type(error).__name__} at {Path(theirs[-1].filename).name}:{theirs[-1].lineno}: {message[:300]}"
-
-
-def _report(name: str, problems: list[str]) -> str:
-    lines = problems[:_LINES_PER_SCENARIO]
-    if len(problems) > len(lines):
-        lines.append(f"and {len(problems) - len(lines)} more")
-    return "\n    ".join([f"{name}:", *lines])

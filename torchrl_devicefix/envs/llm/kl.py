@@ -77,7 +77,7 @@ class KLRewardTransform(stock.KLRewardTransform):
     ) -> None:
         upstream(state, prefix, metadata, *args)
         if metadata.get("assign_to_params_buffers") and prefix + "coef" in state and vars(self).get("_io_device"):
-            vars(self)["_io_device"] = self.coef.device
+            self._io_device = self.coef.device
 
 
 class RetrieveLogProb(stock.RetrieveLogProb):
