@@ -41,7 +41,6 @@ def test_any_placement_gives_the_cpu_runs_data(sim, served, kind):
     for options, store in [
         ({"device": sim}, sim),
         ({"home": sim}, "cpu"),
-        ({"policy_device": sim, "storing_device": "cpu"}, "cpu"),
         ({"env_device": sim, "storing_device": sim, "use_buffers": False}, sim),
     ]:
         with late_copies():

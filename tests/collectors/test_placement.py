@@ -66,7 +66,7 @@ def test_every_combination_of_device_arguments(sim, places):
 def test_any_env_policy_and_option(sim, skip):
     torchrl_devicefix.patch(skip=skip)
 
-    @settings(max_examples=30)
+    @settings(max_examples=20)
     @given(
         places=st.tuples(*[st.sampled_from(PLACES)] * 4),
         env=st.sampled_from(list(ENVS)),

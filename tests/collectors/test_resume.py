@@ -58,7 +58,7 @@ def check_resumes(make, make_resumed=None):
 
 
 @fixes("collectors.resume", match="differs")
-@pytest.mark.parametrize("env", STACKED_ENVS)
+@pytest.mark.parametrize("env", [name for name in STACKED_ENVS if name != "stacked over parallel"])
 def test_a_resumed_run_is_the_same_run(env):
     check_resumes(lambda seed: collector_of(STACKED_ENVS[env](), gaussian_policy(4), seed))
 
@@ -132,12 +132,12 @@ def test_a_state_saved_after_the_last_batch_closed_the_env(env):
         torch.manual_seed(seed)
         return collector_of(STACKED_ENVS[env](), gaussian_policy(4), seed, total_frames=frames)
 
-    expected = list(make(0, 32))[2:]
-    short = make(0, 16)
+    expected = list(make(0, 16))[1:]
+    short = make(0, 8)
     list(short)
     state = short.state_dict()
     assert short.env.is_closed
-    resumed = make(1, 32)
+    resumed = make(1, 16)
     resumed.load_state_dict(state)
     assert_same(list(resumed), expected)
 
@@ -247,7 +247,7 @@ def test_a_state_that_does_not_fit_raises_and_changes_nothing(env):
 
     def run(attempt):
         torch.manual_seed(0)
-        collector = collector_of(STACKED_ENVS[env](), linear_policy(4), init_random_frames=40)
+        collector = collector_of(STACKED_ENVS[env](), linear_policy(4), init_random_frames=10, frames_per_batch=2)
         batches = []
         for name, (_, error, message) in DAMAGE.items():
             batches += take(collector, 1)

@@ -30,14 +30,14 @@ def on_the_cpu():
 
 @pytest.mark.fixes("envs.batched", raises=(AssertionError, RuntimeError), match="device")
 @pytest.mark.parametrize("use_buffers", [True, False])
-def test_serial_workers_without_a_device_get_host_data(accelerator, use_buffers):
-    assert_same(rollout(SerialEnv(2, counted, device=accelerator, use_buffers=use_buffers)), on_the_cpu())
+def test_serial_workers_without_a_device_get_host_data(sim, use_buffers):
+    assert_same(rollout(SerialEnv(2, counted, device=sim, use_buffers=use_buffers)), on_the_cpu())
 
 
 @pytest.mark.parametrize("use_buffers", [True, False])
-def test_parallel_workers_without_a_device_get_host_data(accelerator, use_buffers):
+def test_parallel_workers_without_a_device_get_host_data(sim, use_buffers):
     with late_copies():
-        got = rollout(parallel(counted, device=accelerator, use_buffers=use_buffers, non_blocking=True))
+        got = rollout(parallel(counted, device=sim, use_buffers=use_buffers, non_blocking=True))
     assert_same(got, on_the_cpu())
 
 

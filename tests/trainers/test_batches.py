@@ -25,6 +25,6 @@ def test_training_on_the_cpu_is_stocks(name):
 
 
 @pytest.mark.fixes("trainers.batches", raises=RuntimeError, match="same device")
-def test_a_buffer_on_an_accelerator_trains_networks_on_the_host(accelerator):
+def test_a_buffer_on_an_accelerator_trains_networks_on_the_host(sim):
     expected = trained(plain_trainer(frames=8))
-    assert_same_weights(trained(plain_trainer(frames=8, buffer=replay_buffer(accelerator))), expected)
+    assert_same_weights(trained(plain_trainer(frames=8, buffer=replay_buffer(sim))), expected)

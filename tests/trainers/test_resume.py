@@ -117,6 +117,14 @@ def test_stock_and_the_plugin_load_each_others_checkpoints(options, tmp_path):
     assert resumed.greedy_module.eps.item() == pytest.approx(0.76, abs=1e-5)
 
 
+@in_formats("torch")
+def test_a_legacy_checkpoint_names_no_device_that_another_process_could_not_read(sim, options, tmp_path):
+    plain_trainer(8, sim, buffer=replay_buffer(sim), save_trainer_file=tmp_path / "run").train()
+    state = torch.load(tmp_path / "run", map_location="cpu")
+    levels = state["replay_buffer"]["replay_buffer"]["_storage"]["_storage"]._metadata.values()
+    assert {level["device"] for level in levels} == {None}
+
+
 def halve(file):
     file.write_bytes(file.read_bytes()[: file.stat().st_size // 2])
 

@@ -27,6 +27,20 @@ def copy_state(state: Any, device: torch.device | None = CPU) -> Any:
     return state
 
 
+def without_devices(state: Any) -> Any:
+    """Blank the devices that the state dicts of tensordicts name. The tensors are shared with ``state``."""
+    if not isinstance(state, dict):
+        return state
+    copied: Any = copy.copy(state)
+    copied.update((key, None if key == "__device" else without_devices(item)) for key, item in state.items())
+    if hasattr(state, "_metadata"):
+        copied._metadata = copy_state(state._metadata)
+        for entry in copied._metadata.values():
+            if isinstance(entry, dict) and "device" in entry:
+                entry["device"] = None
+    return copied
+
+
 def encode_tensordict(data: Any) -> Any:
     """Turn a tensordict into dicts and host tensors, which ``torch.load(weights_only=True)`` accepts."""
     if isinstance(data, torch.Tensor):

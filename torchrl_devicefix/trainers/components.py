@@ -10,7 +10,7 @@ import torch
 from tensordict import TensorDictBase
 from torchrl import checkpoint, data
 
-from torchrl_devicefix.placement.host_state import copy_state, random_streams, set_random_streams
+from torchrl_devicefix.placement.host_state import random_streams, set_random_streams, without_devices
 from torchrl_devicefix.placement.packed_record import KEY
 from torchrl_devicefix.swap import Upstream, fix
 
@@ -73,18 +73,6 @@ class StorageOnItsDevice(data.TensorStorage):
             upstream(state_dict)
             return
         # Upstream builds the storage on the device that the state names, which this machine may lack.
-        upstream({**state_dict, "_storage": _without_devices(state_dict["_storage"])})
+        upstream({**state_dict, "_storage": without_devices(state_dict["_storage"])})
         if isinstance(self._storage, torch.Tensor | TensorDictBase):
             self._storage = self._storage.to(self.device)
-
-
-def _without_devices(state: Any) -> Any:
-    if not isinstance(state, dict):
-        return state
-    copied = type(state)((key, None if key == "__device" else _without_devices(item)) for key, item in state.items())
-    if hasattr(state, "_metadata"):
-        copied._metadata = copy_state(state._metadata)  # type: ignore[attr-defined]
-        for entry in copied._metadata.values():  # type: ignore[attr-defined]
-            if isinstance(entry, dict) and "device" in entry:
-                entry["device"] = None
-    return copied

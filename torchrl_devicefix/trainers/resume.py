@@ -9,13 +9,14 @@ import pickle
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import torch
 from torchrl import trainers
 from torchrl._utils import _CKPT_BACKEND
 from torchrl.checkpoint import Checkpoint, CheckpointError, GlobalRNGState
 from torchrl.collectors import BaseCollector
 from torchrl.modules import RandomPolicy
 
-from torchrl_devicefix.placement.host_state import copy_state
+from torchrl_devicefix.placement.host_state import copy_state, without_devices
 from torchrl_devicefix.placement.packed_record import KEY
 from torchrl_devicefix.placement.shadowing import shadowed
 from torchrl_devicefix.swap import Upstream, fix
@@ -60,10 +61,13 @@ class TrainerResume(trainers.Trainer):
 
     @fix(FIX)
     def _save_trainer(self, upstream: Upstream) -> None:
-        if self.checkpoint is not None or _CKPT_BACKEND != "memmap":
+        if self.checkpoint is not None or _CKPT_BACKEND == "torchsnapshot":
             return upstream()
-        # This back end pickles nested dicts, and such a pickle loads only where its tensors' devices exist.
-        state = copy_state(self.state_dict())
+        state = self.state_dict()
+        if _CKPT_BACKEND == "memmap":  # it pickles nested dicts, whose tensors then load only on their own device
+            state = copy_state(state)
+        if hasattr(torch, torch._C._get_privateuse1_backend_name()):  # elsewhere, torch cannot even read that name
+            state = without_devices(state)
         with _with_progress(self), shadowed(self, state_dict=lambda: state):
             return upstream()
 
