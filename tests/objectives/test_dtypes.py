@@ -4,10 +4,12 @@ import pytest
 import torch
 from tensordict import TensorDict
 from torch import nn
-from torchrl.objectives import DreamerV3ValueLoss, DreamerValueLoss, RNDLoss
+from torchrl.objectives import DreamerV3ValueLoss, DreamerValueLoss, GAILLoss, RNDLoss
 from torchrl.objectives.value import GAE, TD0Estimator, TD1Estimator, TDLambdaEstimator
 
 from tests.objectives import zoo
+from tests.stock import stock_torchrl
+from torchrl_devicefix.objectives.subclasses import inherit_forward
 from torchrl_devicefix.testing.loss_trial import Trial
 from torchrl_devicefix.testing.losses import check_loss
 
@@ -108,3 +110,23 @@ def test_distributional_dqn_writes_priorities_to_a_batch_without_a_device(accele
     Trial(zoo.factory(name), expected).loss.to(accelerator)(batch)
     assert batch.device is None
     torch.testing.assert_close(batch["td_error"], expected["td_error"].to(accelerator))
+
+
+def test_a_subclass_from_before_the_import_gets_the_fix_of_forward():
+    with stock_torchrl():
+
+        class Child(GAILLoss):
+            pass
+
+        class Grandchild(Child):
+            pass
+
+        class WithItsOwn(Child):
+            def forward(self, batch):
+                return super().forward(batch).set("own", torch.ones(()))
+
+        inherit_forward("losses.forward")  # as the import does
+    for loss_class in (Grandchild, WithItsOwn):
+        output = Trial(zoo.factory("GAILLoss", loss_class), zoo.batch_for("GAILLoss")).to(torch.float64).forward()
+        assert output["loss"].dtype == torch.float64
+        assert ("own" in output) == (loss_class is WithItsOwn)

@@ -11,6 +11,7 @@ from torchrl.objectives.value import ValueEstimatorBase
 from torchrl_devicefix.objectives.constants import at_least_single, constants_kept, widened
 from torchrl_devicefix.objectives.recasting import Recast, dtype_of
 from torchrl_devicefix.objectives.slots import slots_of
+from torchrl_devicefix.objectives.subclasses import inherit_forward
 from torchrl_devicefix.placement.devices import CPU
 from torchrl_devicefix.swap import Upstream, fix
 
@@ -59,3 +60,6 @@ class DreamerValueDiscount(stock.DreamerValueLoss):
 
 class DreamerV3ValueDiscount(stock.DreamerV3ValueLoss):
     forward = fix(FIX)(_forward_with_discount_weights)
+
+
+inherit_forward(FIX)

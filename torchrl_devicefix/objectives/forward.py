@@ -9,6 +9,7 @@ import torchrl.objectives as stock
 
 from torchrl_devicefix.objectives.constants import at_least_single, widened
 from torchrl_devicefix.objectives.recasting import Recast, dtype_of, run_in
+from torchrl_devicefix.objectives.subclasses import inherit_forward
 from torchrl_devicefix.placement.devices import device_of, is_accelerator
 from torchrl_devicefix.swap import Upstream, fix
 
@@ -68,3 +69,6 @@ def _project(loss: Any, forward: Upstream, batch: Any) -> Any:
     if torch.compiler.is_compiling():
         return forward(batch)
     return Recast(module, dtype, torch.float32).run(forward, batch)  # or gamma times the support would be rounded
+
+
+inherit_forward(FIX)
