@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torchrl.modules import MultiAgentMLP
 from torchrl.objectives import DQNLoss, LossModule
+from torchrl.objectives.utils import _vmap_func
 
 from tests.objectives import zoo
 from tests.stock import stock_torchrl
@@ -119,3 +120,39 @@ def test_a_lazy_team_keeps_its_members_and_its_place(how, accelerator):
     loss.team = MultiAgentMLP(None, 1, zoo.AGENTS, centralized=False, share_params=False, depth=0)
     twin = COPIES[how](loss.to(accelerator))
     assert twin.team(torch.ones(zoo.AGENTS, zoo.OBS, device=accelerator)).shape == (zoo.AGENTS, 1)
+
+
+class CallersInADict(LossModule):
+    critic: nn.Module
+    critic_params: nn.Module
+    target_critic_params: nn.Module
+
+    def __init__(self):
+        super().__init__()
+        self.convert_to_functional(zoo.critic(), "critic", expand_dim=2)
+        self.callers = {"critic": _vmap_func(self.critic, (None, 0))}
+
+
+@pytest.mark.fixes("losses.copy", raises=(AssertionError, AttributeError, pickle.PicklingError))
+@pytest.mark.parametrize("how", ["deepcopy", "pickle"])
+def test_callers_in_a_container_use_the_copys_network(how):
+    twin, calls = COPIES[how](CallersInADict()), []
+    twin.critic.register_forward_hook(lambda *_: calls.append(1))
+    twin.callers["critic"](zoo.batch_for("SACLoss"), twin.critic_params)
+    assert calls
+
+
+@pytest.mark.fixes("losses.copy")
+def test_a_vmapped_method_follows_a_deep_copy():
+    class Mapped(LossModule):
+        def __init__(self):
+            super().__init__()
+            self.net = nn.Linear(2, 2)
+            self.mapped = torch.vmap(self.one)
+
+        def one(self, row):
+            return self.net(row)
+
+    twin, rows = copy.deepcopy(Mapped()), torch.ones(3, 2)
+    nn.init.zeros_(twin.net.weight)
+    torch.testing.assert_close(twin.mapped(rows), twin.net(rows))

@@ -5,10 +5,9 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from copy import deepcopy
-from types import CellType, FunctionType
+from types import CellType, FunctionType, MethodType
 from typing import Any
 
-import torch
 from torch import nn
 from torchrl.objectives import utils
 
@@ -16,7 +15,23 @@ _VMAP_OPTIONS = {"in_dims", "out_dims", "randomness", "chunk_size"}
 
 
 def is_local_function(value: object) -> bool:
-    return isinstance(value, FunctionType) and ("<locals>" in value.__qualname__ or "<lambda>" in value.__qualname__)
+    if not isinstance(value, FunctionType):
+        return False
+    # torch.vmap(self.method) takes the method's name.
+    return "<" in value.__qualname__ or isinstance(getattr(value, "__wrapped__", None), MethodType | nn.Module)
+
+
+def map_functions(value: Any, convert: Callable[[FunctionType], object]) -> Any:
+    """Convert a local function, or those in a list, tuple or dict. A value without any is returned as it is."""
+    if is_local_function(value):
+        return convert(value)
+    if type(value) not in (list, tuple, dict):
+        return value
+    items = list(value.values() if isinstance(value, dict) else value)
+    if not any(map(is_local_function, items)):
+        return value
+    items = [convert(item) if is_local_function(item) else item for item in items]
+    return dict(zip(value, items, strict=True)) if isinstance(value, dict) else type(value)(items)
 
 
 def _variables(function: FunctionType) -> dict[str, Any]:
@@ -40,7 +55,8 @@ def copy_closure(function: FunctionType, own: set[int], memo: dict[int, Any]) ->
         if isinstance(value, FunctionType):
             new = copy_closure(value, own, memo) if is_local_function(value) else value
         else:
-            new = deepcopy(value, memo) if isinstance(value, nn.Module | torch.Tensor) and id(value) in own else value
+            holder = value.__self__ if isinstance(value, MethodType) else value
+            new = deepcopy(value, memo) if id(holder) in own else value
         if new is not value:
             changed[name] = CellType(new)
     if not changed:

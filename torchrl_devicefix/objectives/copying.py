@@ -6,6 +6,7 @@ import copy
 import operator
 import pickle
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 import cloudpickle
@@ -14,7 +15,7 @@ import torchrl.objectives as stock
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from torchrl_devicefix.objectives.closures import copy_closure, is_local_function, vmap_recipe
+from torchrl_devicefix.objectives.closures import copy_closure, is_local_function, map_functions, vmap_recipe
 from torchrl_devicefix.objectives.lazy import placeholder
 from torchrl_devicefix.objectives.slots import entries, is_tensordict, nodes, parts, slots_of, tensordicts_of
 from torchrl_devicefix.objectives.ties import derive, find_ties, mended_ties, restore
@@ -30,9 +31,8 @@ class Copies(stock.LossModule):
         _copy_tensors(self, memo)
         state = _without_caches(self.__getstate__())
         own = {id(module) for _, module, _ in parts(self)} | {id(slot.get()) for slot in slots_of(self)}
-        for name, value in vars(self).items():
-            if is_local_function(value) and (closure := copy_closure(value, own, memo)) is not value:
-                state = {**state, name: closure} if isinstance(state, dict) and name in state else state
+        for value in vars(self).values():
+            map_functions(value, lambda function: copy_closure(function, own, memo))  # deepcopy finds them in memo
         twin.__setstate__(copy.deepcopy(state, memo))
         return twin
 
@@ -103,16 +103,20 @@ class _Call:
 
 def _steps_to_rebuild(loss: Any, state: dict[str, Any]) -> list[_Call]:
     """Calls into the standard library, torch and torchrl only, so that the pickle loads without the plugin."""
-    functions = {name: value for name, value in state.items() if is_local_function(value)}
-    recipes = {name: _Call(recipe) for name, value in functions.items() if (recipe := vmap_recipe(value))}
-    remade = _made_by_make_vmap(loss) & (functions.keys() - recipes.keys()) if len(recipes) < len(functions) else set()
-    state = {name: recipes.get(name, value) for name, value in state.items() if name not in remade}
+    others = {name for name, value in state.items() if is_local_function(value) and not vmap_recipe(value)}
+    remade = _made_by_make_vmap(loss) & others if others else set()
+    state = {name: map_functions(value, _by_recipe) for name, value in state.items() if name not in remade}
     if hooks := state.get("_load_state_dict_pre_hooks"):
         state["_load_state_dict_pre_hooks"] = type(hooks)((key, _picklable(hook)) for key, hook in hooks.items())
     steps = [_Call(operator.methodcaller("__setstate__", state), loss)]
     if remade:
         steps.append(_Call(operator.methodcaller("_make_vmap"), loss))
     return _steps_to_tie(loss) + steps
+
+
+def _by_recipe(function: FunctionType) -> object:
+    recipe = vmap_recipe(function)
+    return function if recipe is None else _Call(recipe)
 
 
 def _steps_to_tie(loss: nn.Module) -> list[_Call]:
