@@ -9,6 +9,7 @@ from __future__ import annotations
 import copy
 import functools
 import warnings
+from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
@@ -20,7 +21,8 @@ from torch.nn.parameter import UninitializedParameter, is_lazy
 
 from torchrl_devicefix.objectives import constants
 from torchrl_devicefix.objectives.lazy import fill_waiting_targets, has_lazy_tensors
-from torchrl_devicefix.objectives.moving import lend_first_members, move
+from torchrl_devicefix.objectives.moving import is_blank, move
+from torchrl_devicefix.objectives.parents import ParentLoad, Stage, parent_load, staged
 from torchrl_devicefix.objectives.slots import is_tensordict, slots_of
 from torchrl_devicefix.objectives.ties import Tie, aliases, find_ties, mended_ties, restore, templates
 from torchrl_devicefix.swap import Upstream, fix
@@ -45,19 +47,29 @@ def _state_dict(self: Any, upstream: Upstream, *args: Any, **kwargs: Any) -> Any
 def _load_state_dict(self: Any, upstream: Upstream, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
     if not isinstance(state_dict, Mapping):
         return upstream(state_dict, *args, **kwargs)
-    estimator, entries = self._value_estimator, dict(state_dict.items())
-    if not _make_estimator_for(self, entries, ""):  # upstream would say so instead of naming the keys
+    _check_fit(self, state_dict, "", args[0] if args else kwargs.get("strict", True), _assigns(*args, **kwargs))
+    if not _make_estimator_for(self, state_dict, ""):  # upstream would say so instead of naming the keys
         upstream = functools.partial(nn.Module.load_state_dict, self)
-    try:
-        if not _plainly_fits(self, entries, strict=args[0] if args else kwargs.get("strict", True)):
-            _rehearse(self, state_dict, *args, **kwargs)
-    except Exception:
-        self._value_estimator = estimator
-        raise
     return upstream(state_dict, *args, **kwargs)
 
 
-def _rehearse(loss: nn.Module, *args: Any, **kwargs: Any) -> None:
+def _assigns(strict: bool = True, assign: bool = False) -> bool:
+    return assign
+
+
+def _check_fit(loss: Any, state: Mapping[str, Any], prefix: str, strict: bool, assign: bool) -> None:
+    """Raise what the load would raise, and leave the loss as it was."""
+    estimator, entries = loss._value_estimator, {str(key).removeprefix(prefix): value for key, value in state.items()}
+    try:
+        _make_estimator_for(loss, entries, "")
+        if not _plainly_fits(loss, entries, strict):
+            _rehearse(loss, state, prefix, strict, assign)
+    except Exception:
+        loss._value_estimator = estimator
+        raise
+
+
+def _rehearse(loss: nn.Module, state: Mapping[str, Any], prefix: str, strict: bool, assign: bool) -> None:
     """Load into a copy. Hooks may yet make the checkpoint fit, and the loss stays as it was if they do not."""
     try:
         understudy = copy.deepcopy(loss)
@@ -65,7 +77,23 @@ def _rehearse(loss: nn.Module, *args: Any, **kwargs: Any) -> None:
         return
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        nn.Module.load_state_dict(understudy, *args, **kwargs)
+        nn.Module.load_state_dict(staged(understudy, prefix), state, strict, assign)
+
+
+def _decline_misfit(
+    loss: Any, parent: ParentLoad, state: dict[str, Any], prefix: str, assign: bool, errors: list[str]
+) -> None:
+    """If the loss's entries do not fit, report them, and have it load its own state in their place."""
+    if isinstance(parent.root, Stage | stock.LossModule):  # a rehearsal, or a load that has had one
+        return
+    entries: Any = OrderedDict(state)
+    entries._metadata = parent.metadata
+    try:
+        _check_fit(loss, entries, prefix, parent.strict, assign)
+    except RuntimeError as error:
+        errors.append(str(error).removeprefix(f"Error(s) in loading state_dict for {Stage.__name__}:\n\t"))
+        state.clear()
+        state.update(loss.state_dict(prefix=prefix, keep_vars=True))
 
 
 class Loads(stock.LossModule):
@@ -85,6 +113,9 @@ class Loads(stock.LossModule):
         errors: list[str],
     ) -> None:
         assign = metadata.get("assign_to_params_buffers", False)
+        parent = parent_load(errors) if prefix else None
+        if parent is not None:
+            _decline_misfit(self, parent, state, prefix, assign, errors)
         _match_first_use(self, state, prefix)
         _materialise(self, state, prefix)
         mended_ties(self, networks_lead=True)
@@ -98,6 +129,9 @@ class Loads(stock.LossModule):
         if assign:
             self._erase_cache()
             _bring_the_rest(self, place)
+            if parent is not None:  # a later sibling that holds the same network replaces its tensors again
+                parent.afterwards(functools.partial(restore, self, find_ties(self)))
+        _fill_templates(self, state, prefix)
         _pass_on(ties, state, prefix, assign, missing)
 
 
@@ -257,7 +291,10 @@ def _bring_the_rest(loss: nn.Module, before: tuple[torch.device | None, torch.dt
     loose = [slot for tie in ties for slot in tie.held if constants.is_constant(slot)]
     for slot in loose:
         constants.put(slot, value := constants.value_of(slot), value)
-    lend_first_members([(own, leaf) for own, leaf in templates(loss, ties) if own.get().is_meta])
+    for own, leaf in templates(loss, ties):
+        if own.get().is_meta and not is_lazy(own.get()) and not is_lazy(leaf.get()):
+            first, old = leaf.get().data[0].clone(), own.get()
+            own.set(nn.Parameter(first, old.requires_grad) if isinstance(old, nn.Parameter) else first)
     loaded = {id(tensor) for tensor in (*loss.parameters(), *loss.buffers())}
     loaded |= {id(tensor) for tie in ties if tie.saved for tensor in tie.held.values()}
     loaded -= {id(slot.get()) for slot in loose}
@@ -268,6 +305,18 @@ def _bring_the_rest(loss: nn.Module, before: tuple[torch.device | None, torch.dt
         return tensor.to(device=device, dtype=dtype if tensor.is_floating_point() else None)  # type: ignore[arg-type]
 
     move(loss, follow, lambda fn: nn.Module._apply(loss, fn))
+
+
+def _fill_templates(loss: nn.Module, state: dict[str, Any], prefix: str) -> None:
+    """Give the network that an ensemble was built from the first member's values, if ``to_empty`` took its own."""
+    pairs = [(own.get(), state.get(prefix + leaf.path)) for own, leaf in templates(loss, find_ties(loss))]
+    pairs = [(own, entry) for own, entry in pairs if _has_values(own) and not own.is_meta]
+    if not any(map(is_blank, (own for own, _ in pairs))):
+        return
+    for own, entry in pairs:
+        fits = _has_values(entry) and entry.ndim and entry.shape[1:] == own.shape and not entry.is_meta  # type: ignore[union-attr]
+        if fits and (is_blank(own) or not own.is_floating_point()):
+            own.data.copy_(entry.detach()[0])  # type: ignore[union-attr]
 
 
 def _pass_on(ties: list[Tie], state: dict[str, Any], prefix: str, assign: bool, missing: list[str]) -> None:

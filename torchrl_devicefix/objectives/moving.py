@@ -14,7 +14,7 @@ from torchrl.envs import EnvBase
 
 from torchrl_devicefix.objectives.constants import constants_kept
 from torchrl_devicefix.objectives.lazy import move_lazy
-from torchrl_devicefix.objectives.slots import Slot, hidden_networks, parts
+from torchrl_devicefix.objectives.slots import hidden_networks, parts
 from torchrl_devicefix.objectives.ties import Tie, by_tensor, mended_ties, restore, templates
 from torchrl_devicefix.placement.devices import CPU
 from torchrl_devicefix.placement.specs import place
@@ -48,7 +48,9 @@ def move(loss: nn.Module, fn: Convert, move_registered: Callable[[Convert], obje
     finally:
         restore(loss, ties)
     if conversion.leaves_empty:
-        lend_first_members(unused)
+        for tensor in (own.get() for own, _ in unused):
+            if not is_lazy(tensor) and tensor.is_floating_point():
+                tensor.data.fill_(torch.nan)  # no checkpoint of the loss holds it; see is_blank
     _move_envs(loss, fn)
 
 
@@ -113,13 +115,9 @@ class _Conversion:
         return result.copy_(tensor) if self.leaves_empty else result
 
 
-def lend_first_members(pairs: list[tuple[Slot, Slot]]) -> None:
-    """Make the network that an ensemble was built from show the first member, since no checkpoint holds its own."""
-    for own, leaf in pairs:
-        old, members = own.get(), leaf.get()
-        if not is_lazy(old) and not is_lazy(members):
-            first = members.data[0]
-            own.set(nn.Parameter(first, old.requires_grad) if isinstance(old, nn.Parameter) else first)
+def is_blank(tensor: torch.Tensor) -> bool:
+    """Whether a tensor of an ensemble's template has had no values since ``to_empty``."""
+    return tensor.is_floating_point() and tensor.numel() > 0 and bool(tensor.isnan().all())
 
 
 def _move_envs(loss: nn.Module, fn: Convert) -> None:
