@@ -5,11 +5,11 @@ import pytest
 from tests.processes import python
 
 PROBE = """
-import atexit, sys
+import atexit, multiprocessing, sys
 import sibling
 main = sys.modules["__main__"]
 print(sys.argv, sys.path, __name__, __file__, __package__, __spec__ and __spec__.name, type(__loader__).__name__)
-print(vars(main) is globals(), sorted(globals()))
+print(vars(main) is globals(), sys.modules["__mp_main__"] is main, sorted(globals()))
 atexit.register(lambda: print(sys.modules["__main__"] is main))
 """
 ARGUMENTS = ["--help", "--", "-m", "--sim", "a=1", ""]

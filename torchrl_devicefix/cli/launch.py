@@ -44,6 +44,8 @@ def run(program: str, arguments: list[str], *, is_module: bool, sim: bool, trans
 def _execute(program: str, arguments: list[str], is_module: bool) -> None:
     # runpy's public functions would take __main__ away again before atexit handlers and threads are done with it.
     main = sys.modules["__main__"] = ModuleType("__main__")
+    # multiprocessing, imported already, made this alias. By it a worker's results name the script's classes.
+    sys.modules["__mp_main__"] = main
     vars(main).update(__builtins__=builtins, __annotations__={})
     sys.argv = ["-m" if is_module else program, *arguments]
     run_module_as_main = runpy._run_module_as_main  # type: ignore[attr-defined]
