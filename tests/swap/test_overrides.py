@@ -4,6 +4,7 @@ import functools
 import inspect
 import pickle
 from types import ModuleType, SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -128,6 +129,20 @@ def test_a_wrapper_that_someone_puts_on_top_survives_the_undo():
     assert toy.Upstream().method() == ["stock", "theirs"]
     toy.switch("first", True)
     assert toy.Upstream().method() == ["stock", "first", "theirs"]
+
+
+@pytest.mark.parametrize("name", ["method", "inherited"])
+def test_switching_on_again_mends_what_the_end_of_a_monkey_patch_took_off(name):
+    toy = make_toy()
+    with mock.patch.object(toy.Upstream, name, lambda self: ["theirs"]):
+        toy.switch("first", True)
+        toy.switch("second", True)
+    toy.switch("first", True)
+    toy.switch("second", True)
+    assert (toy.Upstream().method(), toy.Upstream().inherited()) == (["stock", "first", "second"], ["base", "first"])
+    toy.switch("first", False)
+    toy.switch("second", False)
+    assert dict(vars(toy.Upstream)) == toy.stock
 
 
 def test_a_module_function_is_wrapped_and_restored():

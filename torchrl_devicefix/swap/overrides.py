@@ -56,12 +56,15 @@ class Override:
         self.live = False  # the swap runs the body
         self.usable = True  # upstream is what the body was written for
         self.covered: Any = ABSENT
+        self._original = own_stock_attribute(target, name)
         self._entry: Any = None
         self._below: Callable[..., Any] = body
 
     def switch(self, live: bool) -> None:
         """Turn the override on or off on the upstream class."""
         self.live = live
+        if id(self._entry) in _mounted and self._was_overwritten():
+            del _mounted[id(self._entry)]
         if live and id(self._entry) not in _mounted:
             self._mount()
         elif not live:
@@ -73,6 +76,13 @@ class Override:
             return ABSENT
         inherited = self._inherited(owner)
         return self._wrap(owner, lambda: inherited, lambda: self.usable and not self.live)
+
+    def _was_overwritten(self) -> bool:
+        """Whether upstream's own attribute was put back over this one, as by the end of an older monkey-patch."""
+        entry = vars(self.target).get(self.name, ABSENT)
+        while entry is not self._entry and id(entry) in _mounted:
+            entry = _mounted[id(entry)].covered
+        return entry is self._original
 
     def _mount(self) -> None:
         self.covered = vars(self.target).get(self.name, ABSENT)
