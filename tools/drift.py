@@ -5,6 +5,7 @@ The exit status is 1 if there are any.
 """
 
 import argparse
+import importlib
 import os
 import sys
 import warnings
@@ -18,6 +19,7 @@ from accept_upstream import load, targets
 from torchrl_devicefix import SkippedFixWarning
 from torchrl_devicefix.swap import review
 from torchrl_devicefix.swap.catalogue import all_fixes
+from torchrl_devicefix.swap.overrides import Addition, overrides_of
 
 ROOT = Path(__file__).parent.parent
 
@@ -27,6 +29,8 @@ def changed_methods() -> list[str]:
     for fix in all_fixes().values():
         try:
             if not load(fix):
+                if fix.after.startswith("torchrl") and fix.after not in sys.modules:
+                    importlib.import_module(fix.after)  # it is not optional, so this raises the finding
                 continue
         except Exception as error:
             findings.append(f"{fix.name}: does not load: {type(error).__name__}: {error}")
@@ -35,7 +39,12 @@ def changed_methods() -> list[str]:
             key = review.label(target, name)
             if change := describe(review.reviewed().get(key), review.fingerprint(target, name)):
                 findings.append(f"{fix.name}: {key} {change}")
-    return findings
+        for added in overrides_of[fix.name]:
+            if isinstance(added, Addition) and review.fingerprint(added.target, added.name):
+                findings.append(f"{fix.name}: {review.label(added.target, added.name)} now exists upstream")
+        if problem := review.untested_version(fix):
+            findings.append(problem)
+    return list(dict.fromkeys(findings))
 
 
 def describe(before: review.Fingerprint | None, now: review.Fingerprint | None) -> str | None:
