@@ -5,9 +5,18 @@ import pickle
 import pytest
 import torch
 from tensordict.nn import TensorDictModule, TensorDictSequential
-from torchrl.data import Unbounded
-from torchrl.envs import EnvCreator, ExplorationType, ObservationNorm, ParallelEnv, SerialEnv, TransformedEnv
-from torchrl.modules import AdditiveGaussianModule
+from torchrl.data import Composite, Unbounded
+from torchrl.envs import (
+    EnvCreator,
+    ExplorationType,
+    InitTracker,
+    ObservationNorm,
+    ParallelEnv,
+    SerialEnv,
+    TransformedEnv,
+    VecNormV2,
+)
+from torchrl.modules import AdditiveGaussianModule, LSTMModule
 from torchrl.record import VideoRecorder
 from torchrl.record.loggers import CSVLogger
 from torchrl.trainers import LogValidationReward
@@ -170,3 +179,81 @@ def test_its_pickle_does_not_need_the_plugin():
     hook = recorder(transformed(), make_policy(), out_keys={("next", "reward"): "r"})
     hook(None)
     assert b"torchrl_devicefix" not in pickle.dumps(hook)
+
+
+@pytest.mark.fixes("recorder.evaluation")
+def test_a_batch_of_batches_logs_the_return_of_one_env():
+    nested = TransformedEnv(SerialEnv(2, lambda: SerialEnv(2, Walk)))
+    policy = TensorDictModule(torch.zeros_like, ["observation"], ["action"])
+    result = recorder(nested, policy, record_frames=3)(None)
+    assert result["total_r_evaluation"] == 3 * result["r_evaluation"]
+
+
+class Team(Walk):
+    """Its flags and rewards are nested, and there are none at the root."""
+
+    def __init__(self):
+        super().__init__()
+        self.full_reward_spec = Composite(team=self.full_reward_spec.clone())
+        self.full_done_spec = Composite(team=self.full_done_spec.clone())
+
+    def _reset(self, tensordict):
+        return super()._reset(tensordict).update(self.full_done_spec.zero())
+
+    def _step(self, tensordict):
+        step = super()._step(tensordict)
+        if self.steps > 4:
+            raise TimeoutError("stepped past the end of the episode")
+        step["terminated"] = step["done"]
+        return step.select("observation").set("team", step.exclude("observation"))
+
+
+@pytest.mark.fixes("recorder.evaluation", raises=(TypeError, TimeoutError), match="NoneType|past the end")
+@pytest.mark.parametrize(("length", "shape"), [({"record_frames": 8}, (2, 4)), ({"record_episodes": 1}, (1, 4))])
+def test_an_env_whose_flags_and_rewards_are_nested(length, shape):
+    env, reward = TransformedEnv(Team()), ("next", "team", "reward")
+    assert recorder(env, log_keys=[reward], **{"record_frames": None, **length})(None)[reward].shape[:2] == shape
+    with pytest.raises(KeyError, match=r"rollout lacks.*'next', 'team', 'reward'"):
+        recorder(env)(None)
+    with pytest.raises(ValueError, match="needs a root 'done'"):
+        recorder(SerialEnv(2, Team), record_episodes=1)(None)
+
+
+@pytest.mark.fixes("recorder.evaluation", raises=KeyError, match="is_init")
+def test_a_recurrent_policy_on_an_env_without_its_transforms(accelerator):
+    lstm = LSTMModule(input_size=1, hidden_size=1, in_key="observation", out_key="action", python_based=True)
+    expected = recorder(transformed(InitTracker(), lstm.make_tensordict_primer()), lstm)(None)
+    env = transformed()
+    assert recorder(env, lstm)(None) == expected
+    assert not len(env.transform)
+    moved = recorder(transformed(), lstm.to(accelerator))(None)
+    torch.testing.assert_close(moved["r_evaluation"], expected["r_evaluation"])
+
+
+@pytest.mark.fixes("recorder.evaluation", raises=RuntimeError, match="same device")
+def test_a_method_of_a_module_as_the_policy(accelerator):
+    policy = make_policy(torch.nn.Dropout(1.0)).to(accelerator)
+    assert recorder(transformed(), policy.forward, record_frames=4, log_keys=["action"])(None)["action"].all()
+
+
+class Broken(Walk):
+    def _step(self, tensordict):
+        raise ZeroDivisionError
+
+
+def test_the_death_of_a_worker_is_not_buried_under_errors_of_the_clean_up():
+    env, trainer = ParallelEnv(2, [Walk, Broken], mp_start_method="fork"), make_trainer(batches=1)
+    recorder(env).register(trainer)
+    with pytest.raises(RuntimeError, match="worker 1") as caught:
+        trainer.train()
+    assert "rollout" in [entry.name for entry in caught.traceback]
+
+
+def test_an_evaluation_after_training_has_the_collectors_last_statistics():
+    training, env = (transformed(VecNormV2(["observation"])) for _ in range(2))
+    trainer = make_trainer(env=training)
+    hook = recorder(env, record_interval=3, statistics_from=trainer.collector)
+    hook.register(trainer)
+    trainer.train()
+    assert hook(None)["r_evaluation"].isfinite()
+    assert env.transform[0].loc["observation"] == training.transform[0].loc["observation"]

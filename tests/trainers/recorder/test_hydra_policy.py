@@ -1,5 +1,6 @@
 """A recorder that Hydra builds evaluates the network in training."""
 
+import functools
 import warnings
 
 import pytest
@@ -130,10 +131,26 @@ def test_a_baseline_with_a_config_of_its_own_is_kept():
     assert evaluated is not trained
 
 
-def test_a_policy_that_the_script_passes_is_kept():
-    cfg = config(**{"trainer.hooks": None})
+@pytest.mark.fixes("recorder.hydra_policy")
+def test_a_partial_recorder_that_the_script_completes():
+    cfg = config(**{"trainer.hooks": None, "recorder._partial_": True})
+    trainer, hook = instantiate(cfg.trainer), instantiate(cfg.recorder)(record_frames=1)
+    hook.register(trainer)
+    assert hook.policy_exploration is trainer.loss_module.actor_network
+
+
+def test_a_partial_recorder_whose_config_is_gone_is_reported():
+    partial = instantiate(config(**{"recorder._partial_": True}).recorder)
+    with pytest.warns(UserWarning, match="config is out of reach"):
+        partial()
+
+
+@pytest.mark.parametrize("partial", [False, True])
+def test_a_policy_that_the_script_passes_is_kept(partial):
+    cfg = config(**{"trainer.hooks": None, "recorder._partial_": partial})
     own = instantiate(cfg.actor)
-    hook = instantiate(cfg.recorder, policy_exploration=own)
+    build = instantiate(cfg.recorder) if partial else functools.partial(instantiate, cfg.recorder)
+    hook = build(policy_exploration=own)
     hook.register(instantiate(cfg.trainer))
     assert hook.policy_exploration is own
 

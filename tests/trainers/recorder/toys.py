@@ -54,10 +54,10 @@ def recorder(environment, policy=None, cls=LogValidationReward, **kwargs):
     return cls(environment=environment, policy_exploration=policy, **kwargs)
 
 
-def make_trainer(policy=None, batches=3, **kwargs):
+def make_trainer(policy=None, batches=3, env=None, **kwargs):
     policy = policy or make_policy()
     return Trainer(
-        collector=Collector(Walk(), policy, frames_per_batch=2),
+        collector=Collector(Walk() if env is None else env, policy, frames_per_batch=2),
         total_frames=2 * batches,
         frame_skip=1,
         optim_steps_per_batch=0,

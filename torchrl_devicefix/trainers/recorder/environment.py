@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import sys
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
-from torchrl.envs import EnvBase
+from torchrl.envs import EnvBase, ParallelEnv
 from torchrl.trainers import LogValidationReward
 
+import torchrl_devicefix
 from torchrl_devicefix.placement.batched import batched_base
 from torchrl_devicefix.placement.env_snapshot import restore_env, snapshot_env
 from torchrl_devicefix.placement.process_state import process_state_kept
@@ -65,11 +67,31 @@ def close_environment(recorder: LogValidationReward) -> None:
     batched = batched_base(env)
     if batched is not None and batched.is_closed:
         return
+    if has_lost_a_worker(batched):
+        with suppress(RuntimeError):  # it ends the other workers, then raises the error that is already on its way
+            env.close()
+        return
     with process_state_kept():
         try:
+            if sys.exc_info()[0] is None:  # for evaluations after training, when the collector is gone
+                copy_statistics(recorder)
             _closed[env] = None if batched is None else snapshot_env(batched)
         finally:
             env.close()
+
+
+def copy_statistics(recorder: LogValidationReward) -> None:
+    """Bring the open env up to date with ``statistics_from``, unless that is a collector that has been shut down."""
+    source = getattr(recorder, "statistics_from", None)
+    if source is not None and not getattr(source, "__dict__", {}).get("closed"):
+        with process_state_kept(recorder.environment.device):
+            torchrl_devicefix.copy_env_state(source, recorder.environment)
+
+
+def has_lost_a_worker(batched: EnvBase | None) -> bool:
+    if not isinstance(batched, ParallelEnv) or batched.is_closed:
+        return False
+    return any(worker._closed or not worker.is_alive() for worker in batched._workers)
 
 
 def _is_env(candidate: object) -> bool:

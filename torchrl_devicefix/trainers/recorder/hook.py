@@ -12,7 +12,6 @@ from tensordict import TensorDictBase
 from torchrl.envs import ExplorationType
 from torchrl.trainers import LogValidationReward as _Stock
 
-import torchrl_devicefix
 from torchrl_devicefix.placement.devices import device_of
 from torchrl_devicefix.placement.process_state import process_state_kept
 from torchrl_devicefix.placement.shadowing import shadowed
@@ -20,11 +19,12 @@ from torchrl_devicefix.swap import Upstream, fix
 from torchrl_devicefix.trainers.recorder.environment import (
     check_environment,
     close_environment,
+    copy_statistics,
     open_environment,
 )
 from torchrl_devicefix.trainers.recorder.hydra_policy import copies_made_by_hydra, trained_policy
 from torchrl_devicefix.trainers.recorder.isolation import evaluating
-from torchrl_devicefix.trainers.recorder.rollouts import env_stand_in
+from torchrl_devicefix.trainers.recorder.rollouts import env_stand_in, module_behind
 from torchrl_devicefix.trainers.recorder.state import RecorderState
 
 
@@ -38,18 +38,16 @@ class _Evaluation(_Stock):
     @fix("recorder.evaluation")
     def __call__(self, upstream: Upstream, batch: TensorDictBase | None) -> dict[str, Any] | None:
         if self._count % self.record_interval:
-            with shadowed(self, environment=env_stand_in(self.environment)):
+            with shadowed(self, environment=env_stand_in(self.environment, self.log_keys)):
                 return upstream(batch)
         with torch.inference_mode(False):
-            env, policy = open_environment(self), self.policy_exploration
-            if (source := getattr(self, "statistics_from", None)) is not None:
-                with process_state_kept(env.device):
-                    torchrl_devicefix.copy_env_state(source, env)
+            env, policy = open_environment(self), module_behind(self.policy_exploration)
+            copy_statistics(self)
             with (
                 process_state_kept(env.device, device_of(policy)),
                 evaluating(policy),
                 evaluating(env),
-                shadowed(self, environment=env_stand_in(env)),
+                shadowed(self, environment=env_stand_in(env, self.log_keys)),
             ):
                 return upstream(batch)
 
@@ -72,7 +70,7 @@ class _HydraPolicy(_Stock):
     @fix("recorder.hydra_policy")
     def __init__(self, upstream: Upstream, **kwargs: Any) -> None:
         upstream(**kwargs)
-        if copies := copies_made_by_hydra():
+        if copies := copies_made_by_hydra(self.policy_exploration):
             self._copies_made_by_hydra = copies
 
     @fix("recorder.hydra_policy")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import warnings
 from collections.abc import Iterator
@@ -15,12 +16,14 @@ from torchrl.trainers import Trainer
 _POLICY_ARGUMENTS = ("actor_network", "value_network", "local_value_network", "policy_prior", "policy")
 
 
-def copies_made_by_hydra() -> list[str]:
+def copies_made_by_hydra(policy: object) -> list[str]:
     """The arguments of the recorder now being built that Hydra has filled with a copy of something in training.
 
     A policy with a config of its own, such as a fixed baseline, is not a copy.
     """
     node = _recorder_config()
+    if node is None:
+        node = _partial_recorder_config(policy)
     if node is None:
         return []
     copies = ["statistics_from"] if _built_parts(node, "statistics_from") else []
@@ -53,14 +56,43 @@ def trained_policy(copy: nn.Module, trainer: Trainer) -> nn.Module:
 
 
 def _recorder_config() -> Any:
+    for value in _callers_variables("hydra._internal.instantiate"):
+        if _is_config(value):  # the innermost node is the one being built
+            return value if "policy_exploration" in value else None
+    return None
+
+
+def _partial_recorder_config(policy: object) -> Any:
+    """Hydra has returned by the time that a ``_partial_`` is called. It knows its key, and a caller has the config."""
+    partials = (value for value in _callers_variables("hydra.") if isinstance(value, functools.partial))
+    partial = next(partials, None)
+    if partial is None or policy is None or partial.keywords.get("policy_exploration") is not policy:
+        return None
+    from omegaconf import OmegaConf
+
+    key = getattr(partial, "_hydra_full_key", "")
+    for config in filter(_is_config, _callers_variables()):
+        node = OmegaConf.select(config._get_root(), key, throw_on_resolution_failure=False)
+        if _is_config(node) and "_target_" in node:
+            return node
+    warnings.warn(
+        "The recorder comes from a Hydra `_partial_` whose config is out of reach. If its policy is `${actor}`, it is "
+        "an untrained copy; pass the trained one as policy_exploration=.",
+        stacklevel=2,
+    )
+    return None
+
+
+def _callers_variables(module_prefix: str = "") -> Iterator[Any]:
     frame = inspect.currentframe()
     while frame is not None:
-        if frame.f_globals.get("__name__", "").startswith("hydra._internal.instantiate"):
-            for value in frame.f_locals.values():
-                if type(value).__name__ == "DictConfig":  # the innermost node is the one being built
-                    return value if "policy_exploration" in value else None
+        if frame.f_globals.get("__name__", "").startswith(module_prefix):
+            yield from list(frame.f_locals.values())
         frame = frame.f_back
-    return None
+
+
+def _is_config(value: object) -> bool:
+    return type(value).__name__ == "DictConfig"
 
 
 def _nodes(config: Any) -> Iterator[Any]:

@@ -9,6 +9,7 @@ from torch import nn
 from torchrl.envs import EnvBase, ParallelEnv, SerialEnv, VecNorm, VecNormV2
 
 from torchrl_devicefix.placement.batched import batched_base, call_in_workers
+from torchrl_devicefix.trainers.recorder.environment import has_lost_a_worker
 
 _held_in_this_worker: list[ExitStack] = []
 
@@ -87,5 +88,5 @@ def _stop_evaluating(_env: EnvBase) -> None:
 
 def _release_workers(batched: ParallelEnv) -> None:
     # After a worker's death there is nothing to put back, and the error that matters is already on its way.
-    if not batched.is_closed and all(worker.is_alive() for worker in batched._workers):
+    if not batched.is_closed and not has_lost_a_worker(batched):
         call_in_workers(batched, _stop_evaluating)
