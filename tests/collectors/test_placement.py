@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torchrl.data import Bounded
-from torchrl.envs import SerialEnv
-from torchrl.modules import AdditiveGaussianModule
+from torchrl.envs import InitTracker, SerialEnv
+from torchrl.modules import AdditiveGaussianModule, GRUModule
 
 import torchrl_devicefix
 from tests.collectors.builders import Drift, assert_same, collector_of, counted, gaussian_policy, linear_policy
@@ -130,3 +130,19 @@ def test_a_policy_spread_over_devices_places_its_own_inputs(accelerator):
 @pytest.mark.fixes("collectors.placement", raises=TypeError, match="set")
 def test_a_policy_with_a_spec_works_apart_from_the_env():
     assert_same(run(policy="with a spec", policy_device="cpu"), run(policy="with a spec"))
+
+
+@pytest.mark.parametrize("skip", [(), "collectors.fast_rollout"], ids=["fast loop", "upstream's loop"])
+@pytest.mark.parametrize("on_accelerator", ["policy", "env"])
+def test_a_recurrent_policy_apart_from_the_env_needs_no_storing_device(sim, on_accelerator, skip):
+    def batches(policy_home, env_home):
+        torch.manual_seed(0)
+        memory = GRUModule(2, 3, in_key="observation", out_key="features")
+        env = counted(env_home).append_transform(InitTracker()).append_transform(memory.make_tensordict_primer())
+        policy = TensorDictSequential(memory, linear_policy(3, in_keys=["features"])).to(policy_home)
+        return list(collector_of(env, policy, frames_per_batch=3, total_frames=6, init_random_frames=3))
+
+    torchrl_devicefix.patch(skip=skip)
+    with late_copies():
+        got = batches(sim, None) if on_accelerator == "policy" else batches("cpu", sim)
+    assert_same(got, batches("cpu", None))

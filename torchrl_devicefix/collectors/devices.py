@@ -81,7 +81,10 @@ def _place_buffer_entries(collector: Any) -> None:
     buffer = collector._final_rollout
     homes = {}
     if collector.policy_device is not None:
-        homes = dict.fromkeys(collector._policy_output_keys, collector.policy_device)
+        for key in collector._policy_output_keys:
+            # What a policy writes under "next", such as a recurrent state, comes back with the env's results.
+            through_env = isinstance(key, tuple) and key[0] == "next"
+            homes[key] = (collector.env_device if through_env else None) or collector.policy_device
     if collector.track_traj_ids:
         homes[TRAJ_IDS] = collector._carrier.get(TRAJ_IDS).device
     entries = set(buffer.keys(True, True))
