@@ -70,6 +70,10 @@ def algorithm_trainer(name, frames=16, device="cpu", seed=0, **options):
         loss = objectives.TD3Loss(actor, critic("action"), action_spec=SPEC)
     elif name == "IQL":
         loss = objectives.IQLLoss(policy, critic("action"), critic())
+    elif name == "OfflineToOnline":
+        loss = objectives.SACLoss(policy, critic("action"), action_spec=SPEC)
+        own["replay_buffer"].extend(make_env().rollout(4))
+        own |= {"offline_steps": 1, "enable_logging": False}
     elif name in ("SAC", "CQL"):
         loss = getattr(objectives, f"{name}Loss")(policy, critic("action"), action_spec=SPEC)
     else:

@@ -6,7 +6,7 @@ from tests.trainers.builders import algorithm_trainer, assert_same_weights, plai
 from torchrl_devicefix.testing import late_copies
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-ALGORITHMS = ["DQN", "DDPG", "TD3", "SAC", "CQL", "IQL", "PPO", "A2C", "Reinforce"]
+ALGORITHMS = ["DQN", "DDPG", "TD3", "SAC", "CQL", "IQL", "PPO", "A2C", "Reinforce", "OfflineToOnline"]
 
 
 @pytest.mark.parametrize("name", ALGORITHMS)

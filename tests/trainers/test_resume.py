@@ -164,6 +164,19 @@ def test_a_checkpoint_of_another_collector_raises_and_changes_nothing(options, t
     assert_same_weights(trained(trainer), expected)
 
 
+@in_formats("directory", "torch")
+def test_a_failed_load_leaves_a_wrapped_collector_alone(options, tmp_path):
+    make = functools.partial(algorithm_trainer, "OfflineToOnline", frames=8)
+    other = make(seed=1, save_trainer_file=tmp_path / "run", **options())
+    other.register_module("extra", torch.nn.Linear(1, 1))
+    other.train()
+    trainer = make(**options())
+    trainer.register_module("extra", torch.nn.Linear(2, 2))
+    with pytest.raises(RuntimeError, match="size mismatch"):
+        trainer.load_from_file(tmp_path / "run")
+    assert trainer.collector.state_dict()["collector"]["frames"] == 0
+
+
 def test_an_incomplete_state_is_named():
     trainer = plain_trainer()
     state = trainer.state_dict()

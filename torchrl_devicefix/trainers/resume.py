@@ -120,7 +120,8 @@ def _catch_up(trainer: Any) -> None:
 def _collector_last(trainer: Any, as_component: bool = False) -> Iterator[None]:
     """Hold the collector's load back until all else has loaded, since an episode once left cannot always be undone."""
     collector = trainer.collector
-    if not isinstance(collector, BaseCollector):
+    # The offline-to-online trainers wrap theirs, in a class of a module that may not have been imported.
+    if not isinstance(collector, BaseCollector) and not hasattr(type(collector), "get_collector"):
         yield
         return
     loads: list[functools.partial[None]] = []
@@ -149,4 +150,5 @@ def _collector_last(trainer: Any, as_component: bool = False) -> Iterator[None]:
 
 
 def _is_from_plugin(collector_state: Mapping[str, Any]) -> bool:
-    return KEY in collector_state.get("worker0", collector_state)
+    state = collector_state.get("collector") or collector_state
+    return KEY in state.get("worker0", state)
