@@ -283,3 +283,8 @@ def test_offline_stacks_of_a_nested_key_equal_online_ones(padding, batch, frame,
     assert set(offline.keys(True, True)) == set(online.keys(True, True))
     assert_same(offline[out], online[out])
     assert_same(offline[next_out], online[next_out])
+
+
+def test_state_from_before_the_first_reset_has_no_empty_allocation(accelerator):
+    (saved,) = CatFrames(2, -1, ["observation"]).to(accelerator).state_dict().values()
+    assert saved.shape == (0,) and saved.device == accelerator and saved.untyped_storage().nbytes() >= saved.itemsize

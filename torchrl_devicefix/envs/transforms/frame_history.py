@@ -67,7 +67,8 @@ def save(transform: Any, upstream: Upstream, history: History, destination: Any,
     if not keep_vars:
         for name in history.keys:
             # Sent through a pipe, the buffer itself would move to shared memory and stay tied to the receiver.
-            destination[prefix + name] = destination[prefix + name].clone(memory_format=torch.contiguous_format)
+            if (frames := destination[prefix + name]).numel():
+                destination[prefix + name] = frames.clone(memory_format=torch.contiguous_format)
     if (metadata := getattr(destination, "_metadata", {}).get(prefix[:-1])) is not None:
         metadata[_NOTE] = {"version": _NOTE_VERSION, "length": history.length, "batch_dims": _batch_dims(transform)}
 

@@ -81,4 +81,5 @@ def _lazy_buffers(transform: Any) -> dict[str, Tensor]:
 
 
 def _stand_in(lazy: Tensor) -> Tensor:
-    return torch.empty(0, device=lazy.device, dtype=lazy.dtype)
+    # A view, because a back end that rounds an empty allocation up writes a file that torch.load refuses.
+    return torch.zeros(1, device=lazy.device, dtype=lazy.dtype)[:0]
