@@ -275,3 +275,7 @@ def test_a_simulation_state_of_arbitrary_objects_is_left_out_with_a_warning():
 
     with pytest.warns(UserWarning, match="running episode is left out"):
         assert "devicefix" not in through_a_file(collector_of(Odd()).state_dict())
+
+
+def test_a_policy_with_a_generator_of_its_own():
+    check_resumes(lambda seed: collector_of(stacked(), gaussian_policy(4, generator=seed), seed))

@@ -75,6 +75,9 @@ class CollectorResume(Collector):
         if record and exact:
             self._carrier = carrier
             set_random_streams(record["random"], (self.policy_device, self.env_device))
+            for name, generator in _policy_generators(self).items():
+                if name in record.get("generators", ()):
+                    generator.set_state(record["generators"][name])
 
     @fix(FIX)
     def rollout(self, upstream: Upstream) -> TensorDictBase:
@@ -132,7 +135,19 @@ def _record(collector: Any, at_close: Mapping[str, Any] | None) -> dict[str, Any
         "carrier": encode_tensordict(collector._carrier) if exact else None,
         "trajectories": unfinished.save(collector) if exact else None,
         "random": random_streams((collector.policy_device, collector.env_device)),
+        "generators": {name: generator.get_state() for name, generator in _policy_generators(collector).items()},
         "original_policy": _original_policy_changes(collector),
+    }
+
+
+def _policy_generators(collector: Any) -> dict[str, torch.Generator]:
+    """Those of ``ProbabilisticActor(generator=...)`` and the like. A state fits only its own type of device."""
+    policy = getattr(collector, "_policy_w_state_dict", None)
+    return {
+        f"{value.device.type}:{path}.{name}": value
+        for path, module in (policy.named_modules() if isinstance(policy, torch.nn.Module) else ())
+        for name, value in vars(module).items()
+        if isinstance(value, torch.Generator)
     }
 
 
