@@ -21,4 +21,10 @@ FIXES: tuple[Fix, ...] = (
         source="envs.device_index",
         after="torchrl.envs",
     ),
+    Fix(
+        "envs.generator",
+        "PendulumEnv and FinancialRegimeEnv leave their random generator behind on a move, and then cannot reset.",
+        source="envs.generators",
+        after="torchrl.envs",
+    ),
 )
