@@ -173,6 +173,7 @@ def main(argv: list[str] | None = None) -> Trainer:
         parser.error(f"there is no checkpoint in {args.out} to resume from")
     if not args.pixels:
         os.environ.setdefault("MUJOCO_GL", "off")
+        torch.set_num_threads(1)  # more do not help networks this small
     elif sys.platform == "linux":
         os.environ.setdefault("MUJOCO_GL", "egl")
 
