@@ -161,7 +161,7 @@ def plot(points: list[list[float]], file: Path) -> None:
 def main(argv: list[str] | None = None) -> Trainer:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", help="cpu, cuda, mps, sim, ... (default: an accelerator if there is one)")
-    parser.add_argument("--frames", type=int, default=10_000, help="train until this many frames are collected")
+    parser.add_argument("--frames", type=int, default=5000, help="train until this many frames are collected")
     parser.add_argument("--pixels", action="store_true", help="learn from images, which needs OpenGL")
     parser.add_argument("--resume", action="store_true", help="go on from the checkpoint in --out")
     parser.add_argument("--seed", type=int, default=0)

@@ -6,6 +6,7 @@ from typing import Any
 
 from torchrl import collectors as stock
 
+from torchrl_devicefix.collectors.weights import BaseCollectorWeights
 from torchrl_devicefix.placement.devices import is_accelerator
 from torchrl_devicefix.placement.whereabouts import spec_devices, weights_device
 from torchrl_devicefix.swap import adds
@@ -32,7 +33,7 @@ def _take_pool(collector: Any, pool: Any) -> None:
         collector._env_device = env_devices.pop()
 
 
-class AsyncBatchedCollector(stock.AsyncBatchedCollector):
+class AsyncBatchedCollector(stock.AsyncBatchedCollector, BaseCollectorWeights):
     """A ``torchrl.collectors.AsyncBatchedCollector`` whose policy and envs may be apart with no device arguments."""
 
     _env_pool = adds("collectors.async_batched")(property(_pool, _take_pool))  # type: ignore[type-var]

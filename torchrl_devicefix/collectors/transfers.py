@@ -60,7 +60,8 @@ class StepMover:
         self._sources.append(packed := torch.cat(rows) if len(rows) > 1 else rows[0])
         arrived = packed.to(device, non_blocking=non_blocking).split_with_sizes([len(row) for row in rows])
         for group, row in zip(groups, arrived, strict=True):
-            pieces = row.view(group[0].dtype).split_with_sizes([tensor.numel() for tensor in group])
+            # Copies, because a matrix product rounds differently on a view that starts at an odd address.
+            pieces = torch.split_with_sizes_copy(row.view(group[0].dtype), [tensor.numel() for tensor in group])
             for tensor, piece in zip(group, pieces, strict=True):
                 self._copies[id(tensor), device] = piece if tensor.ndim == 1 else piece.view(tensor.shape)
 

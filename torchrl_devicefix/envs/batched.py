@@ -8,11 +8,12 @@ import torch
 from tensordict import TensorDictBase
 from torchrl.envs import batched_envs
 
+from torchrl_devicefix.envs.rollouts import EnvRollouts
 from torchrl_devicefix.placement.devices import CPU, is_accelerator
 from torchrl_devicefix.swap import Upstream, fix
 
 
-class BatchedEnvBase(batched_envs.BatchedEnvBase):
+class BatchedEnvBase(batched_envs.BatchedEnvBase, EnvRollouts):
     @fix("envs.batched")
     def non_blocking(self, upstream: Upstream) -> bool:
         if not upstream():

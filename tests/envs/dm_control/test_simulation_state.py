@@ -3,7 +3,6 @@ import io
 import itertools
 
 import dm_env
-import labmaze
 import numpy as np
 import pytest
 import torch
@@ -152,7 +151,7 @@ def test_state_outside_python_is_not_passed_over():
 
 def test_a_random_maze_is_known_to_be_out_of_reach():
     simulator = slider()
-    simulator.task.maze = labmaze.RandomMaze()
+    simulator.task.maze = pytest.importorskip("labmaze").RandomMaze()
     with pytest.warns(UserWarning, match="layout of a random maze"):
         env = DMControlWrapper(simulator, seed=0)
     with pytest.raises(NotImplementedError, match="labmaze"):

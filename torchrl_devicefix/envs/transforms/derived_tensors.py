@@ -39,7 +39,7 @@ class ActionDiscretizer(torchrl.envs.transforms.ActionDiscretizer, Transform):
         return upstream(fn, *args, **kwargs)
 
 
-class RandomTruncationTransform(torchrl.envs.transforms.RandomTruncationTransform):
+class RandomTruncationTransform(torchrl.envs.transforms.RandomTruncationTransform, Transform):
     """``torchrl.envs.transforms.RandomTruncationTransform`` whose horizons follow the env and are its own."""
 
     @fix("transforms.derived_tensors")

@@ -19,7 +19,7 @@ from torchrl_devicefix.placement.whereabouts import devices_in, wait_for_copies
 from torchrl_devicefix.swap import Upstream, fix
 
 
-class DeviceCastTransform(torchrl.envs.DeviceCastTransform):
+class DeviceCastTransform(torchrl.envs.DeviceCastTransform, Transform):
     """``torchrl.envs.DeviceCastTransform`` that works with any accelerator and honours ``orig_device``."""
 
     @fix("transforms.device_cast")

@@ -9,13 +9,14 @@ import torchrl.envs.transforms
 from torchrl.envs import EnvCreator
 
 from torchrl_devicefix.envs.transforms.callers import calling_instances
+from torchrl_devicefix.envs.transforms.rollback import Transform
 from torchrl_devicefix.swap import Upstream, adds, fix
 
 _NOTE = "traj_count"
 _NOTE_VERSION = 1
 
 
-class TrajCounter(torchrl.envs.transforms.TrajCounter):
+class TrajCounter(torchrl.envs.transforms.TrajCounter, Transform):
     """``torchrl.envs.transforms.TrajCounter`` whose count is saved inside a Compose too, and is deep-copied."""
 
     @fix("transforms.tallies")
@@ -44,7 +45,7 @@ class TrajCounter(torchrl.envs.transforms.TrajCounter):
         return twin
 
 
-class Hash(torchrl.envs.transforms.Hash):
+class Hash(torchrl.envs.transforms.Hash, Transform):
     """``torchrl.envs.transforms.Hash`` that loads the state that it saves."""
 
     @fix("transforms.tallies")
