@@ -5,6 +5,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from tensordict import TensorDict
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torchrl.data import Bounded
 from torchrl.envs import InitTracker, SerialEnv
@@ -13,6 +14,7 @@ from torchrl.modules import AdditiveGaussianModule, GRUModule
 import torchrl_devicefix
 from tests.collectors.builders import Drift, assert_same, collector_of, counted, gaussian_policy, linear_policy
 from tests.stock import stock_torchrl
+from torchrl_devicefix.collectors.transfers import StepMover
 from torchrl_devicefix.testing import late_copies
 
 ARGUMENTS = ("policy_device", "env_device", "storing_device", "device")
@@ -146,3 +148,10 @@ def test_a_recurrent_policy_apart_from_the_env_needs_no_storing_device(sim, on_a
     with late_copies():
         got = batches(sim, None) if on_accelerator == "policy" else batches("cpu", sim)
     assert_same(got, batches("cpu", None))
+
+
+def test_entries_that_travel_together_arrive_aligned_as_if_they_had_travelled_alone(accelerator):
+    data = TensorDict(count=torch.ones(1, dtype=torch.int64), first=torch.ones(3), second=torch.ones(15))
+    arrived = StepMover().move(data.to(accelerator), torch.device("cpu"))
+    assert (arrived == data).all()
+    assert {entry.data_ptr() % 64 for entry in arrived.values()} == {0}
