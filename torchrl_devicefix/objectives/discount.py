@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from typing import Any
 
 import torch
@@ -13,9 +14,21 @@ from torchrl_devicefix.objectives.recasting import Recast, dtype_of
 from torchrl_devicefix.objectives.slots import slots_of
 from torchrl_devicefix.objectives.subclasses import inherit_forward
 from torchrl_devicefix.placement.devices import CPU
-from torchrl_devicefix.swap import Upstream, fix
+from torchrl_devicefix.swap import Upstream, fix, fix_function
 
 FIX = "losses.discount"
+# The modules that compare a value with a discounted target through their own name for distance_loss.
+_COMPARING = ["a2c", "cql", "crossq", "ddpg", "deprecated", "dqn", "dreamer", "iql", "multiagent.qmixer"]
+_COMPARING += ["ppo", "redq", "reinforce", "sac", "td3", "td3_bc", "utils"]
+
+
+@fix_function(FIX, "distance_loss", stock, *(importlib.import_module(f"{stock.__name__}.{m}") for m in _COMPARING))
+def _distance_in_one_dtype(upstream: Upstream, v1: Any, v2: Any, *args: Any, **kwargs: Any) -> Any:
+    """A float32 gamma makes the target float32, and torch 2.11 cannot differentiate mse_loss of two dtypes."""
+    if isinstance(v1, torch.Tensor) and isinstance(v2, torch.Tensor) and v1.dtype != v2.dtype:
+        dtype = torch.result_type(v1, v2)
+        v1, v2 = v1.to(dtype), v2.to(dtype)
+    return upstream(v1, v2, *args, **kwargs)
 
 
 class _ValueEstimatorBase(ValueEstimatorBase):

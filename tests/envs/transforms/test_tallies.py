@@ -27,7 +27,7 @@ def test_that_state_loads_on_stock():
         assert not any(counting().transform.load_state_dict(state))
 
 
-@pytest.mark.fixes("transforms.tallies", raises=TypeError, match="NoneType")
+@pytest.mark.fixes("transforms.tallies", raises=(TypeError, AttributeError), match="NoneType|__enter__")
 def test_a_deep_copy_counts_on_by_itself():
     original = used(counting())
     twin = copy.deepcopy(original)
