@@ -29,7 +29,7 @@ class _Tape:
         shape = list(buffer.shape)
         shape[dim] = (2 * length - 1) * width  # the shortest on which rewinding copies no frame onto another
         with torch.inference_mode(buffer.is_inference()):
-            memory = buffer.new_empty(shape)
+            self.memory = memory = buffer.new_empty(shape)
             self.stacks = [memory.narrow(dim, place * width, length * width) for place in range(length)]
             self.newest = [stack.narrow(dim, (length - 1) * width, width) for stack in self.stacks]
             self.older_at_start = self.stacks[0].narrow(dim, 0, (length - 1) * width)
@@ -37,6 +37,9 @@ class _Tape:
             self.stacks[0].copy_(buffer)
         self.addresses = [stack.data_ptr() for stack in self.stacks]
         self.frame_shape = self.newest[0].shape
+        self.width = width
+        # On the CPU, narrow_copy moves the rows of a batch with memcpy, which a strided clone does not.
+        self.by_rows = buffer.is_cpu and not self.stacks[0].is_contiguous()
         self.place = 0
         buffer.data = self.stacks[0]
 
@@ -49,6 +52,9 @@ class _Tape:
         self.newest[place].copy_(frame)
         self.place = place
         buffer.data = stack = self.stacks[place]
+        if self.by_rows:
+            length, dim = self.layout
+            return self.memory.narrow_copy(dim, place * self.width, length * self.width)
         return stack.clone(memory_format=torch.contiguous_format)
 
 
