@@ -29,7 +29,7 @@ EPISODES, BUFFER_FRAMES, STACK, IMAGE_SIZE, FEATURES = 2, 20_000, 3, 48, 64
 
 
 def make_env(pixels: bool, seed: int) -> envs.TransformedEnv:
-    """An episode has 125 frames of 8 simulator steps each. The best return is near 880."""
+    """An episode has 125 frames of 8 simulator steps each. A return is at most 1000."""
     if pixels:
         size = {"height": IMAGE_SIZE, "width": IMAGE_SIZE}
         base = envs.DMControlEnv("cartpole", "swingup", frame_skip=8, from_pixels=True, render_kwargs=size)

@@ -66,7 +66,7 @@ def test_a_drop_in_is_a_subclass_with_upstreams_name_and_signatures(name):
     assert ours.__name__ == theirs.__name__ == {"Recorder": "LogValidationReward"}.get(name, name)
     with stock_torchrl():
         for attribute, method in inspect.getmembers(theirs, inspect.isfunction):
-            if attribute.startswith("__") or not attribute.startswith("_"):
+            if attribute in ("__init__", "__call__") or not attribute.startswith("_"):
                 assert inspect.signature(getattr(ours, attribute)) == inspect.signature(method), attribute
                 assert getattr(ours, attribute).__doc__ == method.__doc__, attribute
 

@@ -87,7 +87,7 @@ def saved(value, **options):
 COPIES = {
     "deepcopy": copy.deepcopy,
     "save": lambda value: torch.load(saved(value)),
-    "legacy save": lambda value: torch.load(saved(value, _use_new_zipfile_serialization=False)),
+    "legacy save": lambda value: torch.load(saved(value, _use_new_zipfile_serialization=False), weights_only=False),
 }
 
 

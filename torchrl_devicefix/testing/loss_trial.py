@@ -31,9 +31,11 @@ _HALF = (torch.float16, torch.bfloat16)
 class _HostRandom(TorchDispatchMode):
     """Draws in float32 on the CPU, so that a seed gives the same numbers on every device and in every dtype."""
 
+    supports_higher_order_operators = True  # on newer torch, FQL's policy calls scan
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if torch.Tag.nondeterministic_seeded not in op.tags:
+        if torch.Tag.nondeterministic_seeded not in getattr(op, "tags", ()):
             return op(*args, **kwargs)
         host_args, host_kwargs = tree_map(_on_host, (args, kwargs))
         with torch.random.fork_rng(devices=[]):

@@ -2,6 +2,7 @@ import copy
 import inspect
 import pickle
 import pickletools
+import sys
 from unittest import mock
 
 import pytest
@@ -44,7 +45,10 @@ def test_new_arguments():
         (("cartpole", "swing_up"), {}, RuntimeError, "swingup"),
         (("cartpole", "swingup"), {"frameskip": 2}, TypeError, "frame_skip"),
         (("cartpole", "swingup"), {"from_pixel": True}, TypeError, "from_pixels"),
-        (("cartpole", "swingup"), {"timelimit": 1}, TypeError, "time_limit"),
+        pytest.param(
+            *(("cartpole", "swingup"), {"timelimit": 1}, TypeError, "time_limit"),
+            marks=pytest.mark.skipif(sys.version_info >= (3, 13), reason="Python suggests this name itself"),
+        ),
         (("cartpole", "swingup"), {"task_kwargs": {"timelimit": 1}}, TypeError, "time_limit"),
         (("cartpole", "swingup"), {"render_kwargs": {"hieght": 1}}, TypeError, "height"),
         (("cartpole", "swingup"), {"environment_kwargs": {"flat_obs": True}}, TypeError, "flat_observation"),
