@@ -15,7 +15,7 @@ from torchrl_devicefix.swap.overrides import Addition, overrides_of
 
 def load(fix: Fix) -> bool:
     """Import a fix's overrides. False if its upstream is not installed or does without it."""
-    with contextlib.suppress(ModuleNotFoundError):
+    with contextlib.suppress(ImportError):  # as from RLlib, where ray is installed without that extra
         importlib.import_module(fix.after)
     if fix.after not in sys.modules or (fix.not_needed and fix.not_needed()):
         return False

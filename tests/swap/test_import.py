@@ -11,7 +11,7 @@ assert len(due) > 3 and {row.state for row in due} <= {"active", "not needed"}, 
 hook = LogValidationReward(record_interval=1, record_frames=1, policy_exploration=None)
 assert hook.exploration_type.name == "DETERMINISTIC"
 assert "devicefix" not in type(sys.modules["torchrl.envs"].__loader__).__module__
-assert "ray" not in sys.modules and "dm_control" not in sys.modules
+assert not sys.modules.get("ray.rllib") and not sys.modules.get("dm_control")  # torchrl imports ray itself
 """
 
 
@@ -50,6 +50,6 @@ def test_any_order_of_imports(imports):
 
 
 def test_the_optional_libraries_may_be_absent():
-    hide = "sys.modules.update(dict.fromkeys(['dm_control', 'dm_env', 'mujoco', 'gymnasium', 'hydra', 'omegaconf']))"
-    check = NO_FIX_IS_LEFT_OUT.replace('and "dm_control" not in sys.modules', "")
-    run_code(f"import sys; {hide}; from torchrl_devicefix import *; import torchrl_devicefix\n{check}")
+    optional = ["dm_control", "dm_env", "mujoco", "gymnasium", "hydra", "omegaconf", "ray", "submitit"]
+    hide = f"sys.modules.update(dict.fromkeys({optional}))"
+    run_code(f"import sys; {hide}; from torchrl_devicefix import *; import torchrl_devicefix\n{NO_FIX_IS_LEFT_OUT}")
