@@ -14,7 +14,7 @@ from torchrl.modules import AdditiveGaussianModule, GRUModule
 import torchrl_devicefix
 from tests.collectors.builders import Drift, assert_same, collector_of, counted, gaussian_policy, linear_policy
 from tests.stock import stock_torchrl
-from torchrl_devicefix.collectors.transfers import StepMover
+from torchrl_devicefix.placement.step_mover import StepMover
 from torchrl_devicefix.testing import late_copies
 
 ARGUMENTS = ("policy_device", "env_device", "storing_device", "device")

@@ -12,8 +12,8 @@ from torchrl.collectors import Collector
 from torchrl.envs.utils import set_exploration_type
 
 from torchrl_devicefix.collectors.resume import finish_loading
-from torchrl_devicefix.collectors.transfers import StepMover
 from torchrl_devicefix.placement.devices import CPU
+from torchrl_devicefix.placement.step_mover import StepMover
 from torchrl_devicefix.swap import StandIn, Upstream, fix
 
 FIX = "collectors.fast_rollout"

@@ -7,7 +7,7 @@ from collections import defaultdict
 import torch
 from tensordict import TensorDict, TensorDictBase
 
-_LARGEST_PACKED_BYTES = 1 << 20  # a larger tensor gains nothing from sharing a copy's latency
+from torchrl_devicefix.placement.packing import send_packed
 
 
 class StepMover:
@@ -46,24 +46,14 @@ class StepMover:
         return True
 
     def _copy(self, tensors: list[torch.Tensor], device: torch.device, non_blocking: bool) -> None:
-        small: defaultdict[torch.dtype, list[torch.Tensor]] = defaultdict(list)
-        for tensor in tensors:
-            if len(tensors) > 1 and _is_packable(tensor):
-                small[tensor.dtype].append(tensor)
-            else:
-                self._copies[id(tensor), device] = tensor.to(device, non_blocking=non_blocking)
+        def send(tensor: torch.Tensor) -> torch.Tensor:
+            self._sources.append(tensor)
+            return tensor.to(device, non_blocking=non_blocking)
+
         self._sources += tensors
-        if not small:
-            return
-        groups = sorted(small.values(), key=lambda group: -group[0].itemsize)  # keeps each group aligned
-        rows = [torch.cat([tensor.reshape(-1) for tensor in group]).view(torch.uint8) for group in groups]
-        self._sources.append(packed := torch.cat(rows) if len(rows) > 1 else rows[0])
-        arrived = packed.to(device, non_blocking=non_blocking).split_with_sizes([len(row) for row in rows])
-        for group, row in zip(groups, arrived, strict=True):
-            # Copies, because a matrix product rounds differently on a view that starts at an odd address.
-            pieces = torch.split_with_sizes_copy(row.view(group[0].dtype), [tensor.numel() for tensor in group])
-            for tensor, piece in zip(group, pieces, strict=True):
-                self._copies[id(tensor), device] = piece if tensor.ndim == 1 else piece.view(tensor.shape)
+        moved = send_packed(tensors, send)
+        for index, tensor in enumerate(tensors):
+            self._copies[id(tensor), device] = moved[index] if index in moved else send(tensor)
 
     def _rebuild(self, data: TensorDictBase, device: torch.device) -> TensorDictBase:
         entries = {
@@ -73,7 +63,3 @@ class StepMover:
             for key, value in data._tensordict.items()
         }
         return TensorDict._new_unsafe(entries, data.batch_size, device, data._maybe_names(), nested=False)
-
-
-def _is_packable(tensor: torch.Tensor) -> bool:
-    return tensor.layout is torch.strided and not tensor.is_nested and 0 < tensor.nbytes <= _LARGEST_PACKED_BYTES
