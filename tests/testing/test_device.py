@@ -6,6 +6,7 @@ import io
 import pickle
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.reduction import ForkingPickler
 
 import pytest
@@ -64,6 +65,15 @@ def test_backward_in_another_thread(sim):
     thread.start()
     thread.join()
     assert x.grad.tolist() == [3, 3]
+
+
+def test_the_error_of_a_backward_hook_arrives_in_any_thread(sim):
+    total = torch.ones(2, device=sim, requires_grad=True).sum()
+    total.register_hook(lambda grad: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        total.backward()
+    with ThreadPoolExecutor(1) as pool, pytest.raises(ZeroDivisionError):
+        pool.submit(total.backward).result()
 
 
 def test_inference_mode_vmap_autocast_and_default_device(sim):
@@ -154,6 +164,19 @@ def test_pinned_memory(sim):
 def test_what_is_missing_is_refused(sim, statement, message):
     with pytest.raises(RuntimeError, match=message):
         exec(statement, {"torch": torch, "x": torch.ones(1, device=sim)})
+
+
+def test_a_tensor_takes_the_devices_streams(sim):
+    with torch.sim.Stream(priority=-1) as stream:
+        torch.ones(1, device=sim).record_stream(stream)
+    assert stream.device == sim
+
+
+@pytest.mark.parametrize("source", ["cpu", "sim"])
+def test_the_default_compiler(sim, source):
+    x = torch.ones(2, device=source, requires_grad=True)
+    torch.compile(lambda x: (x.to(sim) * 3).sum().cpu(), fullgraph=True)(x).backward()
+    assert x.grad.tolist() == [3, 3]
 
 
 def test_what_would_ask_for_an_allocator(sim):

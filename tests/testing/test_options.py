@@ -84,3 +84,8 @@ def test_no_float64_allows_what_stays_on_the_host(sim):
     with no_float64():
         x = torch.ones(1, dtype=torch.float64).to(sim, torch.float32) * 0.5 + torch.tensor(1.0, dtype=torch.float64)
         assert x.cpu().double().item() == 1.5
+
+
+def test_no_float64_lets_a_tensor_be_printed(sim):
+    with no_float64():
+        assert repr(torch.tensor([1.5, 2.0], device=sim)) == "tensor([1.5000, 2.0000], device='sim:0')"

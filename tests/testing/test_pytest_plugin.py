@@ -18,6 +18,9 @@ USERS_TESTS = """
         x.backward()
         assert x.grad.device == device
 
+    def test_pinned():
+        torch.empty(1, pin_memory=True)
+
     @pytest.mark.parametrize("device", ["mine"])
     def test_own_parameter(device):
         assert device == "mine"
@@ -63,10 +66,12 @@ def test_the_fixture_finds_a_device_bug(tmp_path):
         ("test_bug[sim]", "FAILED"),
         ("test_backward[cpu]", "PASSED"),
         ("test_backward[sim]", "PASSED"),
+        ("test_pinned", "FAILED"),
         ("test_own_parameter[mine]", "PASSED"),
         ("test_own_fixture", "PASSED"),
     ], output
     assert "Expected all tensors to be on the same device" in output
+    assert output.count("cannot allocate pinned memory") == 1
     assert "kernels.py" not in output
 
 

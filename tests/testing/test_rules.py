@@ -68,6 +68,7 @@ RULES = [
     ("X.clone().half()", RUNS),
     ("torch.zeros(3, device=device)", RUNS),
     ("X[:0].cpu()", RUNS),
+    ("X.bernoulli_(x / 4)", WAITS),  # DistributionTemplates.h brings the probabilities over
     # The host needs a value, or a shape that depends on values.
     ("SCALAR.item()", WAITS),
     ("bool(SCALAR)", WAITS),

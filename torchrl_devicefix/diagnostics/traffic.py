@@ -87,6 +87,7 @@ RULES: dict[str, Callable[..., Traffic]] = {
     "_to_copy": _to_copy,
     "index.Tensor": _index,
     "_index_put_impl_": _index_put,
+    "bernoulli_.Tensor": lambda tensor, probabilities, **_: _transfer(probabilities, tensor.device),
     "normal.Tensor_Tensor": lambda mean, std, **_: _reads_back(std),  # it checks the sign of std
     "normal.float_Tensor": lambda mean, std, **_: _reads_back(std),
     "repeat_interleave.Tensor": _repeat_interleave,

@@ -72,6 +72,14 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
         items.sort(key=lambda item: _is_simulated(getattr(getattr(item, "callspec", None), "params", {}).get("device")))
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_exception_interact(call: pytest.CallInfo[object], report: pytest.TestReport | pytest.CollectReport) -> None:
+    from torchrl_devicefix.testing.simulator.refusals import explain_refusal
+
+    if call.excinfo and (explanation := explain_refusal(call.excinfo.value)):
+        report.sections.append(("simulated device", explanation))
+
+
 @pytest.fixture
 def device(request: pytest.FixtureRequest) -> torch.device:
     """Each of the CPU, any real accelerator and the simulated device. It equals the ``device`` of its tensors."""

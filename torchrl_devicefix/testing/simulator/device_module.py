@@ -91,23 +91,28 @@ class Event:
         in_flight.land()
 
 
-class Stream(contextlib.nullcontext[None]):
-    """Every stream is the one queue."""
+class Stream(torch.Stream):
+    """Every stream is the one queue. ``Tensor.record_stream`` insists on the base class."""
 
-    device = DEVICE
-    query = Event.query
-    synchronize = Event.synchronize
+    query = Event.query  # type: ignore[assignment]
+    synchronize = Event.synchronize  # type: ignore[assignment]
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__()
+    def __new__(cls, *args: Any, **kwargs: Any) -> Stream:
+        return super().__new__(cls, DEVICE)  # type: ignore[call-arg]
 
-    def record_event(self, event: Event | None = None) -> Event:
-        return event or Event()
+    def __enter__(self) -> Stream:
+        return self
 
-    def wait_event(self, event: Event) -> None:
+    def __exit__(self, *exception: object) -> None:
         pass
 
-    def wait_stream(self, stream: Stream) -> None:
+    def record_event(self, event: Any = None) -> Any:
+        return event or Event()
+
+    def wait_event(self, event: Any) -> None:
+        pass
+
+    def wait_stream(self, stream: torch.Stream) -> None:
         pass
 
 

@@ -29,6 +29,8 @@ TAKE_HOST_SCALARS = frozenset(
     """.split()  # noqa: SIM905
 )
 _NEVER_SCALARS = ("mask", "index")
+# Arguments of any shape that CUDA's kernel copies over, or fills from the device.
+_MAY_BE_ON_HOST = (("index", "indices"), ("bernoulli", "p"), ("fill", "self"))
 
 
 class MixingRule:
@@ -70,7 +72,7 @@ class MixingRule:
     def _accepts(self, name: str, tensor: torch.Tensor) -> bool:
         if not tensor.is_cpu:
             return False
-        if (self._name, name) in (("index", "indices"), ("fill", "self")):
+        if (self._name, name) in _MAY_BE_ON_HOST:
             return True
         is_input = name not in self.written and name not in _NEVER_SCALARS
         return tensor.ndim == 0 and is_input and self._name in TAKE_HOST_SCALARS

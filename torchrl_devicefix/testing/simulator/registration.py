@@ -11,7 +11,16 @@ import torch
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 from torchrl_devicefix.swap.workers import repeat_in_workers
-from torchrl_devicefix.testing.simulator import device_module, in_flight, kernels, memory, options, storages
+from torchrl_devicefix.testing.simulator import (
+    compiling,
+    device_module,
+    guard,
+    in_flight,
+    kernels,
+    memory,
+    options,
+    storages,
+)
 from torchrl_devicefix.testing.simulator.generator import Generator
 from torchrl_devicefix.testing.simulator.memory import DEVICE, NAME
 
@@ -35,6 +44,7 @@ def simulated_device() -> torch.device:
         if not _libraries:
             _register()
             _too_late = not _autograd_serves_device()
+            guard.run_backward_in_the_callers_thread()
     if _too_late:
         raise RuntimeError(
             "The simulated device is registered too late: autograd counts its devices at the first backward pass, "
@@ -65,9 +75,11 @@ def _register() -> None:
             stacklevel=3,
         )
     built_for = torch.accelerator.current_accelerator()
-    _setup_privateuseone_for_python_backend(rename=NAME, backend_module=device_module)
+    _setup_privateuseone_for_python_backend(rename=NAME, backend_module=device_module, device_guard=guard.DeviceGuard())
     _libraries = kernels.register()
     storages.register()
+    compiling.register()
+    _print_without_float64()
     torch.Generator = Generator  # type: ignore[misc]
     _keep_out_of_torch_accelerator(built_for)
     if torch.backends.mps.is_available():  # tensordict then waits for MPS, whichever device it copied from
@@ -93,9 +105,13 @@ def _autograd_serves_device() -> bool:
         return False
     finally:
         memory.release_claim()  # a fork stays possible until the user's own first use
-    # The engine's thread aborts the process if it is still dropping Python objects when the interpreter exits.
-    torch.autograd.set_multithreading_enabled(False)
     return True
+
+
+def _print_without_float64() -> None:
+    """PyTorch formats floats as float64, and makes an exception for MPS by name."""
+    widen = torch._tensor_str.tensor_totype
+    torch._tensor_str.tensor_totype = lambda tensor: widen(tensor.cpu() if memory.on_device(tensor) else tensor)
 
 
 def _keep_out_of_torch_accelerator(built_for: torch.device | None) -> None:
