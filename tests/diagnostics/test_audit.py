@@ -160,3 +160,18 @@ def test_cycles_and_things_without_tensors():
     for wrong in (None, "loss", DDPGLoss, policy):
         with pytest.raises(TypeError, match="object that holds tensors"):
             audit(wrong)
+
+
+def test_slots_and_sets_are_searched(accelerator):
+    class Limits:
+        __slots__ = ("high", "low")
+
+    layer = nn.Linear(2, 2).to(accelerator)
+    layer.limits, layer.seen = Limits(), {torch.ones(1)}
+    layer.limits.low = torch.ones(1)
+    assert [row.path for row in audit(layer).problems] == ["limits.low", "seen[*]"]
+
+
+def test_a_generator_is_refused_and_not_reported_as_empty():
+    with pytest.raises(TypeError, match="holds tensors"):
+        audit(nn.Linear(2, 2).parameters())

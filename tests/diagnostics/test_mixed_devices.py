@@ -76,6 +76,14 @@ def test_a_side_without_a_name_behind_another_error(accelerator):
     assert "The other side has no name" in explain_mixed_devices(error.value)
 
 
+def test_the_compilers_frames_are_not_read(accelerator):
+    action, scale = torch.ones(2, device=accelerator), torch.ones(2)
+    with pytest.raises(RuntimeError) as error:
+        torch.compile(lambda left, right: left * right, backend="eager")(action, scale)
+    assert sides(error)["cpu"][0].endswith("scale")
+    assert sides(error)[str(accelerator)][0].endswith("action")
+
+
 def test_nothing_is_called_again(accelerator):
     queue = [torch.ones(2), torch.ones(2)]
     with pytest.raises(RuntimeError) as error:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import itertools
 from collections.abc import Iterator
+from types import FunctionType, GeneratorType
 from typing import Any, NamedTuple
 
 import torch
@@ -78,9 +79,9 @@ def audit(obj: Any) -> Audit:
             of those. It is not changed, and what its worker processes hold is not seen.
 
     Raises:
-        TypeError: ``obj`` is a class, a function or a plain value.
+        TypeError: ``obj`` is a class, a function, a generator or a plain value.
     """
-    if isinstance(obj, type | str | bytes | int | float | None) or type(obj) is type(audit):
+    if isinstance(obj, type | FunctionType | GeneratorType | str | bytes | int | float | None):
         raise TypeError(f"audit takes an object that holds tensors, such as a loss or an env, but got {obj!r}.")
     nodes = list(walk([("", obj)]))
     homes: dict[Node | None, Home] = {None: ANYWHERE}

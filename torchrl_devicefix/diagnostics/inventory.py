@@ -117,7 +117,7 @@ def _children(node: Node) -> Iterable[tuple[str, Any]]:
     is_searched = _may_hold_tensors(type(value))  # type: ignore[arg-type]
     if isinstance(value, Mapping) and (isinstance(value, dict) or is_searched):
         return [(_subscript(key), item) for key, item in list(value.items())]
-    if isinstance(value, list | tuple | collections.deque):
+    if isinstance(value, list | tuple | set | frozenset | collections.deque):
         return _items(value)
     if isinstance(value, types.MethodType):
         return [(".__self__", value.__self__)]
@@ -129,12 +129,22 @@ def _subscript(key: object) -> str:
 
 
 def _items(sequence: Any) -> list[tuple[str, Any]]:
-    listed = len(sequence) <= _LONGEST_LISTED
+    listed = len(sequence) <= _LONGEST_LISTED and not isinstance(sequence, set | frozenset)
     return [(f"[{index if listed else '*'}]", item) for index, item in enumerate(list(sequence))]
 
 
 def _attributes(owner: object, skipped: tuple[str, ...] = ()) -> list[tuple[str, Any]]:
-    return [(f".{name}", value) for name, value in list(getattr(owner, "__dict__", {}).items()) if name not in skipped]
+    held = dict(getattr(owner, "__dict__", {}))
+    for slot in _slots(type(owner)):  # type: ignore[arg-type]
+        with contextlib.suppress(AttributeError):  # it is not set
+            held[slot.__name__] = slot.__get__(owner)
+    return [(f".{name}", value) for name, value in held.items() if name not in skipped]
+
+
+@functools.lru_cache(maxsize=1024)
+def _slots(cls: type) -> list[types.MemberDescriptorType]:
+    members = (member for base in cls.__mro__ if "__slots__" in vars(base) for member in vars(base).values())
+    return [member for member in members if isinstance(member, types.MemberDescriptorType)]
 
 
 def _spec_parts(spec: Any) -> list[tuple[str, Any]]:

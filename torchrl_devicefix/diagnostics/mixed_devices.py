@@ -23,6 +23,7 @@ _MIXED = re.compile(
     re.IGNORECASE,
 )
 _OUR_KERNELS = ("torchrl_devicefix/diagnostics/", "torchrl_devicefix/testing/simulator/")
+_CALL_COMPILED_CODE = ("/eval_frame.py", "/external_utils.py")
 _NAMES_A_SIDE = 12
 _MOST_VALUES = 50_000  # a replay buffer may hold millions
 
@@ -49,19 +50,26 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def _entries(chain: list[BaseException]) -> Iterator[TracebackType]:
-    """The calls down to the failing one, without the kernels of a backend that is written in Python."""
+    """The calls down to the failing one, without the compiler, or the kernels of a backend written in Python."""
     for error in chain:
         entry = error.__traceback__
         while entry is not None and not (error is chain[-1] and _is_kernel(entry)):
+            if _is_compiler(entry):
+                return
             yield entry
             entry = entry.tb_next
 
 
+def _is_compiler(entry: TracebackType) -> bool:
+    """Dynamo's variables point to interpreter frames that are gone, and reading one can crash the process."""
+    path = library_path(entry.tb_frame.f_code.co_filename) or ""
+    return path.startswith("torch/_dynamo/") and not path.endswith(_CALL_COMPILED_CODE)
+
+
 def _is_kernel(entry: TracebackType) -> bool:
     code = entry.tb_frame.f_code
-    arguments = (
-        entry.tb_frame.f_locals.get(name) for name in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-    )
+    given = (*code.co_varnames[: code.co_argcount + code.co_kwonlyargcount], *code.co_freevars)
+    arguments = (entry.tb_frame.f_locals.get(name) for name in given)
     is_ours = (library_path(code.co_filename) or "").startswith(_OUR_KERNELS)
     return is_ours or any(isinstance(argument, torch._ops.OpOverload) for argument in arguments)
 
