@@ -1,5 +1,8 @@
 """``check_loss`` on a user's own loss: it passes a sound one, and names the fault of a broken one."""
 
+import random
+
+import numpy as np
 import pytest
 import torch
 from tensordict import TensorDict
@@ -71,6 +74,45 @@ def test_a_tensor_that_stays_behind_is_named(accelerator):
     ) as caught:
         check_loss(WithAttribute, BATCH, accelerator, only=["move.fresh", "copy.pickle", "cast.float64"], skip="copy")
     assert isinstance(caught.value.__cause__, RuntimeError)
+
+
+class WithContainers(TwinCritics):
+    def __init__(self):
+        super().__init__()
+        self.heads = [torch.nn.Linear(zoo.ACT, 1)]
+        self.prior = torch.distributions.Normal(torch.zeros(zoo.ACT), 1)
+
+    def penalty(self, action):
+        return self.heads[0](self.prior.log_prob(action)).mean()
+
+
+def test_tensors_inside_lists_and_plain_objects_are_named(accelerator):
+    with pytest.raises(ContractError) as caught:
+        check_loss(WithContainers, BATCH, accelerator, only="move.fresh")
+    caught.match(r"heads\[0\].weight is on cpu.*register its module")
+    caught.match("prior.loc is on cpu")
+
+
+def test_python_and_numpy_may_draw_numbers(accelerator):
+    class Noisy(TwinCritics):
+        def penalty(self, action):
+            return action.square().mean() * (random.random() + np.random.rand())
+
+    before = random.getstate(), np.random.get_state()[1].tolist()
+    check_loss(Noisy, BATCH, accelerator, only="move.used")
+    assert (random.getstate(), np.random.get_state()[1].tolist()) == before
+
+
+@pytest.mark.parametrize("key", ["td_loss", "objective"])
+def test_the_backward_pass_runs_whatever_the_output_is_called(accelerator, key):
+    class BadBackward(TwinCritics):
+        def forward(self, batch):
+            value = super().forward(batch)["loss"]
+            value.register_hook(lambda grad: (grad * torch.ones(2)).mean())
+            return TensorDict({key: value})
+
+    with pytest.raises(ContractError, match="same device"):
+        check_loss(BadBackward, BATCH, accelerator, only="move.fresh")
 
 
 def test_wrong_numbers_are_found(accelerator):

@@ -38,6 +38,22 @@ class Adopting(Centre):
         self.mean = state[f"{prefix}mean"]
 
 
+class Counting(Centre):
+    steps = 0
+
+    def _apply_transform(self, value):
+        self.steps += 1
+        return value * self.steps
+
+
+class WithDistribution(Centre):
+    def keep(self, mean):
+        self.noise = torch.distributions.Normal(mean, 1)
+
+    def _apply_transform(self, value):
+        return value + self.noise.sample()
+
+
 def test_a_sound_transform_passes_and_no_random_number_is_used(accelerator):
     before = torch.get_rng_state()
     check_transform(Centre, device=accelerator)
@@ -49,7 +65,9 @@ def test_a_sound_transform_passes_and_no_random_number_is_used(accelerator):
     [
         (NoBuffer, "move.used", r"RuntimeError at test_envs.py:\d+: .*\n    transform.mean is on cpu, not "),
         (NoBuffer, "load.resume", r"other values for rollout.*\n    transform.mean differs from the original's"),
-        (InPlace, "copy.clone", "running the clone changed the original's transform.mean"),
+        (InPlace, "copy.clone", "running the clone changed the original's transform.mean\n.*override it"),
+        (Counting, "load.resume", "the resumed env gives other values"),
+        (WithDistribution, "move.fresh", "\n    transform.noise.loc is on cpu"),
         (Adopting, "load.live", "transform.mean shares memory with the state dict"),
         (Adopting, "load.into_fresh", "transform.mean is on cpu"),
     ],

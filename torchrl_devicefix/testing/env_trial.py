@@ -6,7 +6,6 @@ import io
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
@@ -16,6 +15,7 @@ from torchrl.envs import EnvBase, ObservationNorm, TransformedEnv
 
 from torchrl_devicefix.placement.batched import layers
 from torchrl_devicefix.placement.devices import CPU
+from torchrl_devicefix.testing.scenarios import seed, tensors_off
 
 _STEPS = 4
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
@@ -34,7 +34,7 @@ class Trial:
         self._suspect: tuple[EnvBase, torch.device] | None = None
 
     def new(self) -> EnvBase:
-        seed(0)
+        seed(0, self.device)
         return self.keep(self._make_env())
 
     def keep(self, env: EnvBase) -> EnvBase:
@@ -51,7 +51,7 @@ class Trial:
 
     def rollout(self, env: EnvBase, seed_: int = 0) -> dict[str, Tensor]:
         """A few seeded steps from a reset."""
-        seed(seed_)
+        seed(seed_, self.device)
         env.set_seed(seed_)
         for module in env.modules():
             if isinstance(module, ObservationNorm) and not module.initialized:
@@ -82,8 +82,8 @@ class Trial:
         if self._suspect is None:
             return []
         env, device = self._suspect
-        held = tensors(env).items()
-        return [f"{path} is on {tensor.device}, not {device}" for path, tensor in held if not _is_on(tensor, device)]
+        held = tensors_off(device, env).items()
+        return [f"{_public_path(path)} is on {tensor.device}, not {device}" for path, tensor in held]
 
     def expect_same(self, verb: str, found: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> None:
         self.problems += [f"{verb} {path}" for path in differences(found, expected)]
@@ -93,11 +93,6 @@ class Trial:
         for path, tensor in tensors(env).items():
             if tensor.numel() and _address(tensor) in addresses:
                 self.problems.append(f"{path} shares memory with {whose}")
-
-
-def seed(value: int) -> None:
-    torch.manual_seed(value)
-    np.random.seed(value)
 
 
 def tensors(value: Any, path: str = "", seen: set[int] | None = None) -> dict[str, Tensor]:
@@ -154,10 +149,14 @@ def _public(name: str) -> str:
     return "transform" if name == "_transform" else name
 
 
+def _public_path(path: str) -> str:
+    return ".".join(map(_public, path.split(".")))
+
+
 def _placed(env: EnvBase) -> Iterator[tuple[str, Tensor]]:
     """What has to be on the env's device. A simulator may keep other tensors on the host."""
     for name, tensor in (*env.named_parameters(), *env.named_buffers()):
-        yield ".".join(map(_public, name.split("."))), tensor
+        yield _public_path(name), tensor
     for layer in layers(env):
         if isinstance(layer, TransformedEnv):
             extra = {key: value for key, value in layer.state_dict().items() if key.endswith("_extra_state")}

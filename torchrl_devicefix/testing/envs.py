@@ -65,6 +65,8 @@ def check_transform(
     copiers = {name: on_new_env(copier) for name, copier in _COPIERS.items()}
     known = {**_MOVES_AND_LOADS, **_copies(copiers)}
     known["copy.clone"] = functools.partial(_clone, copier=on_new_env(lambda transform: transform.clone()))
+    # A user's env may count steps of its own, and need not save them.
+    known["load.resume"] = functools.partial(_resume, from_longer_run=make_env is None)
     names = scenarios.chosen(known, only, skip)
     _run("transform", lambda: TransformedEnv(make_base(), make_transform(), auto_unwrap=False), device, known, names)
 
@@ -171,8 +173,10 @@ def _transform_or_env(env: EnvBase) -> torch.nn.Module:
     return env.transform if isinstance(env, TransformedEnv) else env
 
 
-def _resume(trial: Trial) -> None:
+def _resume(trial: Trial, *, from_longer_run: bool = False) -> None:
     source, target = trial.used(trial.new()), trial.used(trial.new(), seed_=1)
+    if from_longer_run:  # or a count that is not saved would be right by chance
+        trial.used(source)
     target.load_state_dict(through_a_file(source.state_dict()))
     _expect_alike(trial, target, source, "resumed env")
 
@@ -203,6 +207,8 @@ def _clone(trial: Trial, copier: Copier) -> None:
     before = host_copies(tensors(original))
     trial.rollout(twin, seed_=1)
     trial.expect_same("running the clone changed the original's", tensors(original), before)
+    if trial.problems:
+        trial.problems.append('Transform.clone() shares tensors: override it, or skip "copy.clone" if that is meant')
 
 
 def _copies(copiers: Mapping[str, Copier]) -> dict[str, Scenario]:

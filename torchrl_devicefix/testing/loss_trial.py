@@ -24,6 +24,7 @@ from torchrl_devicefix.objectives.slots import Slot, slots_of
 from torchrl_devicefix.objectives.ties import aliases, find_ties, templates
 from torchrl_devicefix.objectives.updaters import SoftUpdate
 from torchrl_devicefix.placement.devices import CPU
+from torchrl_devicefix.testing.scenarios import seed, tensors_off
 
 _HALF = (torch.float16, torch.bfloat16)
 
@@ -51,24 +52,17 @@ def _on_host(value: Any) -> Any:
     return CPU if isinstance(value, torch.device) else value
 
 
-def _seed(device: torch.device, seed: int) -> None:
-    if device == CPU:  # torch.manual_seed takes a stack trace for each backend that has not started
-        torch.default_generator.manual_seed(seed)
-    else:
-        torch.manual_seed(seed)
-
-
 @functools.cache
 def _draws_like_the_cpu(device: torch.device) -> bool:
-    _seed(CPU, 1)
+    seed(1, CPU)
     expected = torch.randn(3)
-    _seed(device, 1)
+    seed(1, device)
     return torch.equal(torch.randn(3, device=device).cpu(), expected)
 
 
 def _seeded(device: torch.device, dtype: torch.dtype) -> contextlib.AbstractContextManager[object]:
     natural = dtype in _HALF or (dtype == torch.float32 and _draws_like_the_cpu(device))
-    _seed(device, 1)
+    seed(1, device)
     return contextlib.nullcontext() if natural else _HostRandom()
 
 
@@ -84,7 +78,7 @@ class Trial:
     """A loss that is built on the CPU. Its methods are the steps of a scenario, and return the trial to go on with."""
 
     def __init__(self, make_loss: Callable[[], LossModule], batch: TensorDictBase) -> None:
-        _seed(CPU, 0)
+        seed(0, CPU)
         self.loss, self.batch = make_loss(), batch
         self.device, self.dtype, self.batch_has_device = CPU, torch.float32, True
         self.updaters = [SoftUpdate(loss, tau=0.25) for _, loss in _losses(self.loss) if _has_targets(loss)]
@@ -165,8 +159,8 @@ class Trial:
     def update(self) -> Trial:
         """Forward, backward, an optimizer step and a target update."""
         self._output = self.forward()
-        terms = [term.sum() for key, term in self._output.items() if key.startswith("loss") and term.requires_grad]
-        if terms:
+        trainable = {key: term.sum() for key, term in self._output.items() if term.requires_grad}
+        if terms := [term for key, term in trainable.items() if "loss" in key] or list(trainable.values()):
             sum(terms[1:], terms[0]).backward()
         self._output = {key: term.detach() for key, term in self._output.items()}
         self.optimizer.step()
@@ -229,18 +223,24 @@ class Trial:
             broken += [f"{path} is untied from {lead}" for path in followers if not aliases(held[path], held[lead])]
         return broken
 
-    def strays(self, attributes: bool = False) -> list[str]:
-        """Tensors on another device. Plain attributes may be so on purpose, and are only listed on request."""
-        strays = []
-        for slot in self._slots():
-            tensor = slot.get()
-            if tensor.is_meta or tensor.device == self.device:
-                continue
-            if slot.owned and (tensor.ndim or tensor.device != CPU):
-                strays.append(f"{slot.path} is on {tensor.device}")
-            elif attributes and tensor.ndim:
-                strays.append(f"{slot.path} is on {tensor.device}: a plain attribute does not move; make it a buffer")
-        return strays
+    def strays(self) -> list[str]:
+        """Parameters and buffers on another device."""
+        owned = ((slot.path, slot.get()) for slot in self._slots() if slot.owned)
+        return [
+            f"{path} is on {tensor.device}"
+            for path, tensor in owned
+            if not tensor.is_meta and tensor.device != self.device and (tensor.ndim or tensor.device != CPU)
+        ]
+
+    def stray_attributes(self) -> list[str]:
+        """Other tensors on another device. They may be so on purpose, and matter only after an error."""
+        owned = {id(slot.get()) for slot in self._slots() if slot.owned}
+        return [
+            f"{path} is on {tensor.device}: a plain attribute does not move; "
+            + ("register its module" if isinstance(tensor, nn.Parameter) else "make it a buffer")
+            for path, tensor in tensors_off(self.device, self.loss).items()
+            if tensor.ndim and id(tensor) not in owned and "_cache" not in path
+        ]
 
 
 def _losses(root: nn.Module) -> list[tuple[str, LossModule]]:

@@ -13,6 +13,7 @@ from torchrl.objectives import LossModule
 
 from torchrl_devicefix.objectives.lazy import has_lazy_tensors
 from torchrl_devicefix.placement.devices import CPU
+from torchrl_devicefix.placement.process_state import process_state_kept
 from torchrl_devicefix.testing import simulated_device
 from torchrl_devicefix.testing.contract import ContractError
 from torchrl_devicefix.testing.loss_trial import Outcome, Trial
@@ -72,8 +73,7 @@ def check_loss(
         raise TypeError(f"batch must be a tensordict, but got a {type(batch).__name__}.")
     names = chosen(_SCENARIOS, only, skip)
     second = simulated_device() if device is None else torch.empty(0, device=device).device
-    devices = [second.index] if second.type == "cuda" else []
-    with torch.random.fork_rng(devices), torch.enable_grad(), warnings.catch_warnings():
+    with process_state_kept(second), torch.enable_grad(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         _check_factory(make_loss)
         failures, cause = _run(names, make_loss, batch, second)
@@ -117,8 +117,8 @@ def _run(
             trials.insert(0, _SCENARIOS[name].run(new, device))
             problems = trials[0].differences(expected)
         except Exception as error:
-            cause = cause or error
-            problems = [describe(error), *(trials[0].strays(attributes=True) + trials[0].broken_ties(expected))]
+            cause, trial = cause or error, trials[0]
+            problems = [describe(error), *trial.strays(), *trial.stray_attributes(), *trial.broken_ties(expected)]
         if problems:
             failures.append(report(name, problems))
     return failures, cause

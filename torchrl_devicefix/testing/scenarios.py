@@ -1,10 +1,17 @@
-"""Choosing the scenarios of a contract check, and reporting those that fail."""
+"""Choosing and seeding the scenarios of a contract check, and reporting those that fail."""
 
 from __future__ import annotations
 
+import random
 import traceback
 from collections.abc import Collection, Iterable
 from pathlib import Path
+
+import numpy as np
+import torch
+
+from torchrl_devicefix.diagnostics.inventory import walk
+from torchrl_devicefix.placement.devices import CPU
 
 _LINES_PER_SCENARIO = 6
 
@@ -16,6 +23,22 @@ def chosen(known: Collection[str], only: str | Iterable[str] | None, skip: str |
     if not names:
         raise ValueError("only and skip leave no scenario to run.")
     return names
+
+
+def seed(value: int, device: torch.device) -> None:
+    """Seed Python, NumPy, the CPU and the device."""
+    random.seed(value)
+    np.random.seed(value)
+    if device == CPU:  # torch.manual_seed takes a stack trace for each backend that has not started
+        torch.default_generator.manual_seed(value)
+    else:
+        torch.manual_seed(value)
+
+
+def tensors_off(device: torch.device, holder: object) -> dict[str, torch.Tensor]:
+    """The likely causes of an error: each tensor elsewhere, by path, also inside lists and plain objects."""
+    found = ((node.path, node.value) for node in walk([("", holder)]) if isinstance(node.value, torch.Tensor))
+    return {path: tensor for path, tensor in found if tensor.device != device and not tensor.is_meta}
 
 
 def describe(error: Exception) -> str:
