@@ -80,8 +80,7 @@ def test_the_compilers_frames_are_not_read(accelerator):
     action, scale = torch.ones(2, device=accelerator), torch.ones(2)
     with pytest.raises(RuntimeError) as error:
         torch.compile(lambda left, right: left * right, backend="eager")(action, scale)
-    assert sides(error)["cpu"][0].endswith("scale")
-    assert sides(error)[str(accelerator)][0].endswith("action")
+    assert sides(error) == {"cpu": ["scale"], str(accelerator): ["action"]}
 
 
 def test_nothing_is_called_again(accelerator):

@@ -54,16 +54,12 @@ def _entries(chain: list[BaseException]) -> Iterator[TracebackType]:
     for error in chain:
         entry = error.__traceback__
         while entry is not None and not (error is chain[-1] and _is_kernel(entry)):
-            if _is_compiler(entry):
-                return
-            yield entry
+            path = library_path(entry.tb_frame.f_code.co_filename) or ""
+            if not path.startswith("torch/_dynamo/"):
+                yield entry
+            elif not path.endswith(_CALL_COMPILED_CODE):
+                return  # Dynamo's variables point to interpreter frames that are gone, and reading one can crash
             entry = entry.tb_next
-
-
-def _is_compiler(entry: TracebackType) -> bool:
-    """Dynamo's variables point to interpreter frames that are gone, and reading one can crash the process."""
-    path = library_path(entry.tb_frame.f_code.co_filename) or ""
-    return path.startswith("torch/_dynamo/") and not path.endswith(_CALL_COMPILED_CODE)
 
 
 def _is_kernel(entry: TracebackType) -> bool:
