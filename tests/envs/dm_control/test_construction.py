@@ -10,7 +10,7 @@ import torch
 import torchrl.envs
 from dm_control import manipulation, suite
 from dm_control.suite.wrappers import action_noise, action_scale, pixels
-from torchrl.envs import DMControlEnv, DMControlWrapper, StepCounter, TransformedEnv
+from torchrl.envs import DMControlEnv, DMControlWrapper, DoubleToFloat, ObservationNorm, StepCounter, TransformedEnv
 
 from tests.envs.dm_control.helpers import SMALL, Walk, assert_same, cartpole, play, slider
 from tests.stock import stock_torchrl
@@ -98,6 +98,20 @@ def test_rebuild(accelerator):
     expected = TransformedEnv(expected, StepCounter()).to(accelerator)
     assert env.specs == expected.specs
     assert_same(play(env, 5, env.reset()), play(expected, 5, expected.reset()))
+
+
+def test_transforms_follow_a_rebuild_on_another_device(accelerator):
+    env = TransformedEnv(cartpole(), ObservationNorm(torch.zeros(3), torch.ones(3), in_keys=["position"]))
+    env.rebuild_with_kwargs(device=accelerator)
+    assert env.rollout(2).device == env.transform.loc.device == accelerator
+
+
+def test_a_rebuild_keeps_the_stream_of_set_seed():
+    env, twin = cartpole(_seed=None), cartpole(_seed=None)
+    env.set_seed(3)
+    twin.set_seed(3)
+    env.rebuild_with_kwargs(time_limit=1)
+    assert_same(env.reset(), twin.reset())
 
 
 @pytest.mark.parametrize("bad", [{"task_name": "run"}, {"timelimit": 1}, {"dtype": "int32"}, {"batch_size": [2]}])
@@ -209,6 +223,8 @@ def test_the_drop_ins_carry_the_fixes(swap):
         env.set_simulation_state(env.get_simulation_state())
         assert isinstance(env, DMControlEnv) and isinstance(env, drop_ins.DMControlWrapper)
         assert TransformedEnv(copy.deepcopy(env), StepCounter(2)).rollout(3)["pixels"].shape == (2, 12, 16, 3)
+        doubles = drop_ins.DMControlEnv("cartpole", "swingup")
+        assert TransformedEnv(doubles, DoubleToFloat()).rollout(2)["action"].dtype == torch.float32
         assert drop_ins.DMControlWrapper(slider(), seed=0).rollout(9).shape == (6,)
 
     if swap:

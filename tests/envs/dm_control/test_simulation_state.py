@@ -142,6 +142,13 @@ def test_a_composer_state_that_does_not_fit_changes_nothing():
     assert_same(play(env, 9), play(twin, 9))
 
 
+def test_wrapped_tasks_of_one_class_are_told_apart():
+    standing, running = (DMControlWrapper(suite.load("walker", task)) for task in ("stand", "run"))
+    with pytest.raises(ValueError, match="saved with move_speed=0, and this env has move_speed=8"):
+        running.set_simulation_state(standing.get_simulation_state())
+    running.set_simulation_state(DMControlEnv("walker", "run", visualize_reward=True).get_simulation_state())
+
+
 def test_state_outside_python_is_not_passed_over():
     simulator = Walk()
     simulator.emulator = itertools.count()

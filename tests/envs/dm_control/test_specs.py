@@ -5,7 +5,14 @@ import pytest
 import torch
 from dm_env import specs
 from torchrl.data import Bounded, Categorical, Composite, OneHot, Unbounded
-from torchrl.envs import DMControlEnv, DMControlWrapper, DoubleToFloat, TransformedEnv, check_env_specs
+from torchrl.envs import (
+    DMControlEnv,
+    DMControlWrapper,
+    DoubleToFloat,
+    DTypeCastTransform,
+    TransformedEnv,
+    check_env_specs,
+)
 
 from tests.envs.dm_control.helpers import Walk, assert_same, cartpole, slider
 from tests.stock import stock_torchrl
@@ -107,6 +114,16 @@ def test_double_to_float_passes_float32_keys_on():
     env = TransformedEnv(env, DoubleToFloat(in_keys=["reward", "position"], out_keys=["reward", "small"]))
     check_env_specs(env)
     assert env.observation_spec["small"].dtype == env.reward_spec.dtype == torch.float32
+
+
+def test_a_cast_to_float32_passes_them_on_too_and_no_other_cast_does():
+    def cast_to(dtype):
+        cast = DTypeCastTransform(torch.float64, dtype, in_keys=["position"])
+        return TransformedEnv(cartpole(dtype=torch.float32), cast)
+
+    check_env_specs(cast_to(torch.float32))
+    with pytest.raises(TypeError, match="dtype is not"):
+        check_env_specs(cast_to(torch.float16))
 
 
 @pytest.mark.fixes("dm_control.specs")

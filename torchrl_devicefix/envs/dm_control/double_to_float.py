@@ -15,7 +15,7 @@ from torchrl_devicefix.swap import Upstream, fix
 FIX = "dm_control.double_to_float"
 
 
-class _DoubleToFloat(torchrl.envs.DoubleToFloat):
+class _DoubleToFloat(torchrl.envs.DTypeCastTransform):
     @fix(FIX)
     def transform_output_spec(self, upstream: Upstream, output_spec: Composite) -> Composite:
         with _passing_float32(self, "_in_keys", "_out_keys", output_spec):
@@ -41,7 +41,7 @@ def _passing_float32(transform: Any, ins: str, outs: str, specs: Composite) -> I
     out_keys = transform.__dict__.get(outs) or in_keys
     groups = [group for group in specs.values() if isinstance(group, Composite)]
     ready = {key: group for key in in_keys for group in groups if _is_float32(group.get(key, None))}
-    if not ready:
+    if not ready or (transform.dtype_in, transform.dtype_out) != (torch.float64, torch.float32):
         yield False
         return
     pairs = list(zip(in_keys, out_keys, strict=True))

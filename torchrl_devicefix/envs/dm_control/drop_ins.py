@@ -6,14 +6,13 @@ from torchrl_devicefix.envs.dm_control.copying import _Copies
 from torchrl_devicefix.envs.dm_control.fast_rollout import _FastRollout
 from torchrl_devicefix.envs.dm_control.fast_step import _FastStep
 from torchrl_devicefix.envs.dm_control.gl_errors import _GLErrors
-from torchrl_devicefix.envs.dm_control.random_action import _RandomAction
 from torchrl_devicefix.envs.dm_control.simulation_state import _SimulationState
 from torchrl_devicefix.envs.dm_control.specs import _Specs
 from torchrl_devicefix.envs.dm_control.suite import _Suite, _Workers
 from torchrl_devicefix.envs.dm_control.wrapper import _AnyEnv
 
 
-class DMControlWrapper(_FastRollout, _FastStep, _GLErrors, _SimulationState, _Specs, _AnyEnv, _Copies, _RandomAction):
+class DMControlWrapper(_FastRollout, _FastStep, _GLErrors, _SimulationState, _Specs, _AnyEnv, _Copies):
     """torchrl's ``DMControlWrapper`` for any ``dm_env.Environment``. It takes upstream's arguments and these.
 
     Keyword Args:

@@ -13,7 +13,7 @@ from torchrl.envs import EnvBase, TransformedEnv
 from torchrl.envs.libs import dm_control as stock
 
 from torchrl_devicefix.envs.dm_control.stepper import FIX
-from torchrl_devicefix.swap import StandIn, Upstream, fix
+from torchrl_devicefix.swap import StandIn, Upstream, fix_function
 
 _BOUNDED = StandIn(FIX, Bounded, "rand")
 COMPOSITE = StandIn(FIX, Composite, "rand")
@@ -68,18 +68,18 @@ def host_sampler(env: Any, spec: Any) -> HostSampler | None:
     return sampler
 
 
-# On EnvBase, because a TransformedEnv refuses a base env that has a rand_action of its own.
-class _RandomAction(EnvBase):
-    @fix(FIX)
-    def rand_action(self, upstream: Upstream, tensordict: Any = None) -> Any:
-        base = self._modules["base_env"] if isinstance(self, TransformedEnv) else self
-        if type(tensordict) is not TensorDict or not isinstance(base, stock.DMControlWrapper):
-            return upstream(tensordict)
-        if tensordict._batch_size or torch.compiler.is_compiling():
-            return upstream(tensordict)
-        actions = self.input_spec._specs["full_action_spec"]
-        if type(actions) is Composite and len(actions._specs) == 1 and not actions.shape and COMPOSITE.holds(actions):
-            ((key, spec),) = actions._specs.items()
-            if (sample := host_sampler(self, spec)) is not None:
-                return tensordict._set_str(key, torch.from_numpy(sample()), inplace=False, validated=False)
+# Declared without a subclass, so that no drop-in inherits it: a TransformedEnv that changes the action refuses
+# a base env whose class has a rand_action of its own.
+@fix_function(FIX, "rand_action", EnvBase)
+def _rand_action(env: Any, upstream: Upstream, tensordict: Any = None) -> Any:
+    base = env._modules["base_env"] if isinstance(env, TransformedEnv) else env
+    if type(tensordict) is not TensorDict or not isinstance(base, stock.DMControlWrapper):
         return upstream(tensordict)
+    if tensordict._batch_size or torch.compiler.is_compiling():
+        return upstream(tensordict)
+    actions = env.input_spec._specs["full_action_spec"]
+    if type(actions) is Composite and len(actions._specs) == 1 and not actions.shape and COMPOSITE.holds(actions):
+        ((key, spec),) = actions._specs.items()
+        if (sample := host_sampler(env, spec)) is not None:
+            return tensordict._set_str(key, torch.from_numpy(sample()), inplace=False, validated=False)
+    return upstream(tensordict)

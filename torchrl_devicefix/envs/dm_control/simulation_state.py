@@ -28,6 +28,7 @@ class _SimulationState(stock.DMControlWrapper):
         physics = physics_of(env)
         self.__dict__["_original_assets"] = {} if physics is None else physics_state.asset_checksums(physics)
         self.__dict__["_episode_start"] = None
+        self.__dict__["_task_variant"] = _variant(layers(env)[-1])
 
     @fix(FIX)
     def _reset(self, upstream: Upstream, *args: Any, **kwargs: Any) -> Any:
@@ -77,9 +78,20 @@ def _describe(env: Any) -> dict[str, str]:
     chain = [layer for layer in layers(env._env) if not is_pixel_wrapper(layer)]
     task = getattr(chain[-1], "task", chain[-1])
     description = {"task": type(task).__qualname__, "wrappers": f"{len(chain) - 1} wrappers"}
+    if variant := env.__dict__.get("_task_variant"):
+        description["variant"] = variant
     if "task_name" in env.__dict__:
         description = {"name": f"{env.env_name}-{env.task_name}", **description}
     return description
+
+
+def _variant(core: Any) -> str:
+    """What tells walker-walk from walker-run: the suite's tasks share classes, and differ in their settings."""
+    task = getattr(core, "task", None)
+    if not type(task).__module__.startswith("dm_control.suite."):
+        return ""
+    settings = {name: value for name, value in vars(task).items() if type(value) in (bool, int, float, str)}
+    return ", ".join(f"{name[1:]}={value}" for name, value in settings.items() if name != "_visualize_reward")
 
 
 def _check_same_task(saved: dict[str, str], here: dict[str, str]) -> None:

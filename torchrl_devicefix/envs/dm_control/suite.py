@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +16,7 @@ from torchrl_devicefix.swap import Upstream, adds, fix
 
 ARGUMENTS = "dm_control.arguments"
 REBUILD = "dm_control.rebuild"
+_SEEDS = {*arguments.SEED_NAMES, "random"}
 
 
 class _Workers(stock._DMControlMeta):
@@ -79,15 +81,17 @@ class _Transformed(torchrl.envs.TransformedEnv):
     @adds(REBUILD)  # type: ignore[prop-decorator]
     @property
     def rebuild_with_kwargs(self) -> Callable[..., Any]:
-        """The base env's ``rebuild_with_kwargs``, followed by forgetting the specs that were derived from its own."""
+        """The base env's ``rebuild_with_kwargs``, after which the transforms follow its new specs and device."""
         rebuild = self.base_env.rebuild_with_kwargs
 
-        def rebuild_and_forget(*args: Any, **kwargs: Any) -> Any:
+        def rebuild_and_follow(*args: Any, **kwargs: Any) -> Any:
             result = rebuild(*args, **kwargs)
+            if (device := kwargs.get("device")) is not None:
+                self.transform.to(device)
             self.empty_cache()
             return result
 
-        return rebuild_and_forget
+        return rebuild_and_follow
 
 
 def _task_kwargs(env_name: str, task_name: str, kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -124,6 +128,9 @@ def _rebuild(env: Any, new: dict[str, Any]) -> None:
         kwargs["dtype"] = env.__dict__["_float_dtype"]  # which .to() may have changed
     env._check_kwargs(kwargs)
     env._constructor_kwargs = kwargs
+    given = {**kwargs, **(kwargs.get("task_kwargs") or {})}
+    if all(given.get(name) is None for name in _SEEDS):  # the old stream goes on, since set_seed may have seeded it
+        kwargs = _updated(kwargs, {"random": copy.deepcopy(env._env.task.random)})
     env._env = env._build_env(**kwargs)
     env._make_specs(env._env)
     env.is_closed = False
@@ -134,8 +141,8 @@ def _rebuild(env: Any, new: dict[str, Any]) -> None:
 def _updated(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
     """A new argument replaces an old one under any of its names, whether given directly or in ``task_kwargs``."""
     replaced = {*new, *(new.get("task_kwargs") or ())}
-    if replaced & (seeds := {*arguments.SEED_NAMES, "random"}):
-        replaced |= seeds
+    if replaced & _SEEDS:
+        replaced |= _SEEDS
     kwargs = {name: value for name, value in old.items() if name not in replaced}
     if kwargs.get("task_kwargs"):
         kwargs["task_kwargs"] = {name: value for name, value in kwargs["task_kwargs"].items() if name not in replaced}
