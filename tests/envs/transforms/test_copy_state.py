@@ -26,6 +26,7 @@ from torchrl.envs.transforms import RNDTransform
 from tests.envs.transforms.envs import Ticker, assert_same, snapshot, ticker, used
 from tests.stock import stock_torchrl
 from torchrl_devicefix.envs.transforms.copy_state import copy_env_state
+from torchrl_devicefix.testing import no_float64
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore:Support of VecNormV2", "ignore:VecNorm wasn't")
 OBS = ["observation"]
@@ -178,6 +179,26 @@ def test_a_transform_without_a_match_is_named(source, target, message):
 def test_statistics_of_another_shape_are_refused():
     with pytest.raises(ValueError, match=r"VecNormV2.*\(3,\) do not fit values of shape \(5,\)"):
         copy_env_state(ticker(VecNormV2(OBS)), ticker(VecNormV2(OBS), frame=(5,)), strict=False)
+    source = ticker(norm())
+    source.transform.init_stats(6)
+    with pytest.raises(ValueError, match=r"loc has the shape \(3,\) in the source, \(5,\) in the target"):
+        copy_env_state(source, ticker(norm(), frame=(5,)))
+
+
+@pytest.mark.parametrize("load", [False, True])
+@pytest.mark.parametrize("make", [norm, lambda: VecNormV2(OBS)])
+def test_float64_statistics_reach_a_device_without_float64(make, load, sim):
+    source = ticker(make(), dtype=torch.float64)
+    if isinstance(source.transform, ObservationNorm):
+        source.transform.init_stats(6)
+    used(source)
+    with no_float64():
+        target = ticker(make(), device=sim)
+        if load:
+            target.load_state_dict(source.state_dict())
+        else:
+            copy_env_state(source, target)
+        assert target.rollout(2)["observation"].dtype == torch.float32
 
 
 def test_a_loc_for_each_env_does_not_go_into_a_single_env():

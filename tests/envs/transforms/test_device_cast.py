@@ -110,3 +110,10 @@ def test_a_pickle_needs_no_plugin(accelerator):
     env.rollout(2)
     assert b"devicefix" not in pickle.dumps(env)
     assert_same(outputs(pickle.loads(pickle.dumps(env))), outputs(env))
+
+
+def test_an_inserted_transform_goes_to_its_side_of_the_cast(accelerator):
+    before, after = (ObservationNorm(torch.zeros(3), torch.ones(3), in_keys=["observation"]) for _ in range(2))
+    env = ticker(DeviceCastTransform(accelerator)).insert_transform(1, after).insert_transform(0, before)
+    assert env.rollout(2).device == after.loc.device == accelerator
+    assert before.loc.device.type == "cpu"

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 from tensordict import TensorDict
+from torch import nn
 from torchrl.envs import EnvCreator, Hash, StepCounter, TrajCounter
 
 from tests.envs.transforms.envs import ticker, used
@@ -18,6 +19,14 @@ def counting():
 def test_the_count_is_resumed():
     source, target = used(used(counting())), counting()
     target.load_state_dict(source.state_dict())
+    assert target.reset()["traj_count"] == 2
+
+
+def test_the_count_and_the_episode_go_on_inside_a_module():
+    source, target = used(counting()), counting()
+    start = source.reset()
+    nn.Sequential(target).load_state_dict(nn.Sequential(source).state_dict())
+    assert target.rand_step(start)["next", "traj_count"] == 1
     assert target.reset()["traj_count"] == 2
 
 

@@ -94,6 +94,14 @@ class CastingTransformedEnv(torchrl.envs.TransformedEnv):
         upstream(env, env.device)
 
     @fix("transforms.device_cast")
+    def insert_transform(self, upstream: Upstream, *args: Any, **kwargs: Any) -> Any:
+        result = upstream(*args, **kwargs)
+        if self.device is not None and _casts(self.transform):
+            # Upstream sends the new transform to the env's device, even if it stands before the cast.
+            self.transform.to(data_device(self.base_env))
+        return result
+
+    @fix("transforms.device_cast")
     def to(self, upstream: Upstream, *args: Any, **kwargs: Any) -> Any:
         device, dtype, *_ = torch._C._nn._parse_to(*args, **kwargs)
         if device is None or dtype is not None or not (casts := _casts(self.transform)):

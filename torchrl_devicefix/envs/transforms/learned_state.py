@@ -17,7 +17,13 @@ from torchrl.envs.transforms.rnd import RunningMeanStd
 
 from torchrl_devicefix.envs.transforms import running_stats
 from torchrl_devicefix.envs.transforms.running_stats import in_shared_memory, leaves, overwrite, suffixed
-from torchrl_devicefix.envs.transforms.surroundings import env_of, forget_derived, input_device, input_spec
+from torchrl_devicefix.envs.transforms.surroundings import (
+    env_of,
+    forget_derived,
+    input_device,
+    input_spec,
+    statistics_dtype,
+)
 from torchrl_devicefix.placement.batched import layers
 from torchrl_devicefix.placement.devices import CPU, device_of
 
@@ -85,6 +91,7 @@ class LocAndScale(Learned):
 
     batch: tuple[int, ...] = ()
     per_env: bool = False
+    data_shape: tuple[int, ...] = ()
 
     def fitted_to(self, target: Any) -> Any:
         if self.per_env and self.batch != target.batch:
@@ -92,20 +99,21 @@ class LocAndScale(Learned):
                 f"it has a loc for each env of a batch of {self.batch}, and the target's batch is {target.batch}. "
                 "Include the batch dimensions in the reduce_dim of init_stats"
             )
-        try:
-            for name in self.values.keys() & target.values.keys():
-                torch.broadcast_shapes(self.values[name].shape, target.values[name].shape)
-        except RuntimeError:
-            shapes = [tuple(side.values[name].shape) for side in (self, target)]
-            raise ValueError(f"{name} has the shape {shapes[0]} in the source, {shapes[1]} in the target") from None
+        for name, value in self.values.items():
+            for shape in (tuple(target.values.get(name, value).shape), target.data_shape):
+                try:
+                    torch.broadcast_shapes(value.shape, shape)
+                except RuntimeError:
+                    message = f"{name} has the shape {tuple(value.shape)} in the source, {shape} in the target"
+                    raise ValueError(message) from None
         return self
 
     def write(self, transform: Any) -> None:
         changed = False
         for name, value in self.values.items():
             own = transform._buffers[name]
-            # A new tensor, because clones share the old one.
-            new = value.to(own.device, value.dtype if is_lazy(own) else own.dtype, copy=True)
+            dtype = statistics_dtype(transform, value) if is_lazy(own) else own.dtype
+            new = value.to(own.device, dtype, copy=True)  # a new tensor, because clones share the old one
             changed = changed or is_lazy(own) or not torch.equal(own, new)
             transform._buffers[name] = new
         forget_derived(transform, specs=changed)
@@ -255,11 +263,11 @@ def _read_loc_and_scale(transform: Any, kind: str) -> Learned:
     names = [name for name in ("loc", "scale", "standard_normal") if name in transform._buffers]
     values = {name: _host_copy(transform._buffers[name]) for name in names} if transform.initialized else {}
     batch = () if (env := env_of(transform)) is None else tuple(env.base_env.batch_size)
-    per_env = False
-    if values and batch and transform.in_keys and values["loc"].shape[: len(batch)] == batch:
-        spec = input_spec(transform, transform.in_keys[0])
-        per_env = spec is not None and spec.ndim == values["loc"].ndim and batch != (1,) * len(batch)
-    return LocAndScale(kind, values=values, batch=batch, per_env=per_env, **_keys_of(transform))
+    spec = input_spec(transform, transform.in_keys[0]) if transform.in_keys else None
+    shape = () if spec is None or -1 in spec.shape else tuple(spec.shape)
+    loc_shape = values["loc"].shape if values else ()
+    per_env = math.prod(batch) > 1 and len(loc_shape) == len(shape) and loc_shape[: len(batch)] == batch
+    return LocAndScale(kind, values=values, batch=batch, per_env=per_env, data_shape=shape, **_keys_of(transform))
 
 
 def _read_sums(transform: Any) -> Learned:

@@ -13,7 +13,7 @@ from torchrl.envs.transforms.rnd import RunningMeanStd
 from torchrl_devicefix.envs.transforms import lazy_buffers
 from torchrl_devicefix.envs.transforms.lazy_buffers import holds_nothing, lazy_like
 from torchrl_devicefix.envs.transforms.rollback import Transform
-from torchrl_devicefix.envs.transforms.surroundings import forget_derived, input_device
+from torchrl_devicefix.envs.transforms.surroundings import forget_derived, input_device, statistics_dtype
 from torchrl_devicefix.placement.devices import CPU, device_of
 from torchrl_devicefix.swap import Upstream, adds, fix
 
@@ -32,7 +32,8 @@ def _load_loc_and_scale(transform: Any, upstream: Upstream, state: dict[str, Any
             state[prefix + name] = transform._buffers[name] = own if is_lazy(own) else lazy_like(own)
         elif is_lazy(own):
             changed = True
-            state[prefix + name] = transform._buffers[name] = saved.detach().to(own.device, copy=True)
+            dtype = statistics_dtype(transform, saved)
+            state[prefix + name] = transform._buffers[name] = saved.detach().to(own.device, dtype, copy=True)
         else:
             changed |= own.is_meta or saved.is_meta or not torch.equal(own, saved.to(own))
     upstream(state, prefix, *args)

@@ -37,7 +37,7 @@ def is_lent(state: Mapping[str, Tensor]) -> bool:
 
 def overwrite(tensor: Tensor, value: Tensor | float) -> None:
     with torch.inference_mode(tensor.is_inference()), torch.no_grad():
-        tensor[...] = value.to(tensor.device) if isinstance(value, Tensor) else value
+        tensor[...] = value.to(tensor.device, tensor.dtype) if isinstance(value, Tensor) else value
 
 
 def batch_dims(norm: Any, moment: Tensor) -> int:

@@ -31,6 +31,12 @@ def input_spec(transform: Any, key: NestedKey) -> TensorSpec | None:
         return None
 
 
+def statistics_dtype(transform: Any, saved: torch.Tensor) -> torch.dtype:
+    """The dtype in which a transform that has no statistics yet takes ``saved``: that of its observations."""
+    spec = input_spec(transform, transform.in_keys[0]) if transform.in_keys else None
+    return spec.dtype if spec is not None and spec.dtype is not None and spec.dtype.is_floating_point else saved.dtype
+
+
 def input_device(transform: Any) -> torch.device | None:
     """The device of the data that reaches the transform, if its env has one."""
     if (env := env_of(transform)) is None:

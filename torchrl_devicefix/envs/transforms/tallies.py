@@ -35,6 +35,7 @@ class TrajCounter(torchrl.envs.transforms.TrajCounter, Transform):
         # An EnvCreator's envs share one counter, which each new env would set back.
         if note.get("version") == _NOTE_VERSION and not any(calling_instances(EnvCreator, "__call__")):
             self._traj_count.value = note["count"]
+            self._initialized |= note["count"] > 0  # so that the saved episode can go on without a reset
 
     @adds("transforms.tallies")
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:

@@ -19,6 +19,16 @@ _WORK_ACROSS_DEVICES = (torchrl.envs.CatFrames, torchrl.envs.TimeMaxPool, torchr
 
 class _HeldTransformedEnv(torchrl.envs.TransformedEnv):
     @fix("transforms.env_in_module")
+    def state_dict(self, upstream: Upstream, *args: Any, **kwargs: Any) -> Any:
+        state = upstream(*args, **kwargs)
+        # A parent's load looks the transforms' metadata up under the path that it walks. Only a save can put it there.
+        metadata = getattr(kwargs.get("destination"), "_metadata", {})
+        if prefix := kwargs.get("prefix"):
+            for path in [path for path in metadata if f"{path}.".startswith(prefix)]:
+                metadata[f"{prefix}_transform{path.removeprefix(prefix[:-1])}"] = dict(metadata[path])
+        return state
+
+    @fix("transforms.env_in_module")
     def _load_from_state_dict(self, upstream: Upstream, state: dict[str, Any], prefix: str, *args: Any) -> None:
         # The env saves its transform's entries as its own and nothing of its base env, but a parent module loads
         # by walking both children. It takes their entries from `state` once this method has returned.
