@@ -79,6 +79,13 @@ def gaussian_policy(inputs=2, **kwargs):
     return ProbabilisticActor(module, ["loc", "scale"], distribution_class=TanhNormal, return_log_prob=True, **kwargs)
 
 
+def policy_with_a_fixed_scale():
+    """Its distribution cannot do with a scale on another device."""
+    module = TensorDictModule(torch.nn.Linear(2, 1), ["observation"], ["loc"])
+    options = {"distribution_class": torch.distributions.Normal, "distribution_kwargs": {"scale": torch.ones(1)}}
+    return ProbabilisticActor(module, ["loc"], spec=Unbounded(1), **options)
+
+
 def collector_of(env, policy=None, seed=0, kind=Collector, **kwargs):
     env.set_seed(seed)
     return kind(env, policy, **{"frames_per_batch": 8, "auto_register_policy_transforms": False, **kwargs})

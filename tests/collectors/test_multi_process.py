@@ -6,7 +6,15 @@ from tensordict import TensorDict
 from torchrl.collectors import AsyncCollector, MultiAsyncCollector, MultiSyncCollector, _multi_async
 from torchrl.data import LazyTensorStorage, ReplayBuffer
 
-from tests.collectors.builders import assert_same, counted, gaussian_policy, linear_policy, stacked, through_a_file
+from tests.collectors.builders import (
+    assert_same,
+    counted,
+    gaussian_policy,
+    linear_policy,
+    policy_with_a_fixed_scale,
+    stacked,
+    through_a_file,
+)
 from tests.collectors.test_resume import take
 from tests.collectors.test_weights import constant_policy
 from tests.stock import stock_torchrl
@@ -56,6 +64,13 @@ def test_postproc_runs_on_the_storing_device(sim, kind):
         return batch.set("doubled", batch["action"] * torch.tensor([2.0], device=sim))
 
     assert collected(kind, storing_device=sim, postproc=postproc)[1]["doubled"].device == sim
+
+
+@pytest.mark.parametrize("to_the_host", [False, True])
+def test_a_workers_policy_takes_its_bounds_along(sim, served, to_the_host):
+    home, there = (sim, "cpu") if to_the_host else ("cpu", sim)
+    with running(MultiSyncCollector, counted, policy_with_a_fixed_scale().to(home), policy_device=there) as collector:
+        assert next(iter(collector))["action"].isfinite().all()
 
 
 def test_weights_reach_workers_on_an_accelerator(sim, served):

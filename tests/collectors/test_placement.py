@@ -12,7 +12,15 @@ from torchrl.envs import InitTracker, SerialEnv
 from torchrl.modules import AdditiveGaussianModule, GRUModule
 
 import torchrl_devicefix
-from tests.collectors.builders import Drift, assert_same, collector_of, counted, gaussian_policy, linear_policy
+from tests.collectors.builders import (
+    Drift,
+    assert_same,
+    collector_of,
+    counted,
+    gaussian_policy,
+    linear_policy,
+    policy_with_a_fixed_scale,
+)
 from tests.stock import stock_torchrl
 from torchrl_devicefix.placement.step_mover import StepMover
 from torchrl_devicefix.testing import late_copies
@@ -29,6 +37,7 @@ POLICIES = {
     "linear": linear_policy,
     "with a spec": lambda: linear_policy(spec=Bounded(-9, 9, (1,))),
     "gaussian": gaussian_policy,
+    "with a tensor setting": policy_with_a_fixed_scale,
 }
 
 
@@ -82,6 +91,16 @@ def test_any_env_policy_and_option(sim, skip):
         check(sim, places, **options)
 
     holds()
+
+
+@pytest.mark.parametrize("to_the_host", [False, True])
+def test_the_copy_of_a_policy_takes_its_specs_and_bounds_along(accelerator, to_the_host):
+    home, there = (accelerator, torch.device("cpu")) if to_the_host else (torch.device("cpu"), accelerator)
+    policy = policy_with_a_fixed_scale().to(home)
+    collector = collector_of(counted(), policy, policy_device=there)
+    assert next(iter(collector))["loc"].device == there
+    for actor, device in [(collector.policy, there), (policy, home)]:
+        assert actor[-1].distribution_kwargs["scale"].device == actor[-1].spec["action"].device == device
 
 
 @pytest.mark.fixes("collectors.waits", raises=RuntimeError, match="Non supported device")

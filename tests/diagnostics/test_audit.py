@@ -44,6 +44,12 @@ def test_the_table_starts_with_the_strays(sim):
     ]
 
 
+def test_the_discount_of_a_new_value_estimator_is_no_stray(accelerator):
+    loss = DDPGLoss(policy().to(accelerator), critic().to(accelerator))
+    loss.make_value_estimator(gamma=0.9)
+    assert not problems(loss)
+
+
 def test_a_spec_that_stock_leaves_behind(accelerator):
     assert not problems(nn.Sequential(policy()).to(accelerator))
     with stock_torchrl():

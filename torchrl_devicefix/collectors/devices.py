@@ -52,6 +52,13 @@ class CollectorDevices(Collector):
         return torch.get_device_module(device).synchronize if is_accelerator(device) else _do_nothing
 
     @fix("collectors.placement")
+    def _setup_policy_and_weights(self, upstream: Upstream, policy: Any) -> None:
+        upstream(policy)
+        is_a_copy = self.policy is not policy or self.worker_idx is not None
+        if is_a_copy and self.policy_device is not None and isinstance(self.policy, torch.nn.Module):
+            _bring_specs_along(self.policy, self.policy_device)
+
+    @fix("collectors.placement")
     def _apply_env_device(self, upstream: Upstream) -> None:
         # This runs after the policy is set up, so an inferred device never makes the collector copy the policy.
         upstream()
@@ -74,6 +81,14 @@ class CollectorDevices(Collector):
         self._policy_output_keys = list(dict.fromkeys([*self._policy_output_keys, *declared]))
         if make_rollout and self.storing_device is None:
             _place_buffer_entries(self)
+
+
+def _bring_specs_along(policy: torch.nn.Module, device: torch.device) -> None:
+    """Upstream moves a copy's weights one by one, which leaves its specs and distribution bounds behind."""
+    # Not `policy.to`: weights on meta are yet to arrive, and a recurrent layer would give up those that it shares.
+    for part in policy.modules():
+        if not vars(part).keys().isdisjoint(("_spec", "spec", "distribution_kwargs")):
+            part._apply(lambda tensor: tensor if tensor.is_meta else tensor.to(device), recurse=False)
 
 
 def _place_buffer_entries(collector: Any) -> None:

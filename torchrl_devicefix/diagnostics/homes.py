@@ -30,6 +30,8 @@ def home_of(node: Node, inherited: Home) -> Home:
         return _home(*(parameter.device for parameter, state in owner.state.items() if state is value))
     if node.step == '["step"]' and any(isinstance(above.value, torch.optim.Optimizer) for above in node.lineage()):
         return ANYWHERE  # optimizers count on the CPU
+    if node.step in (".gamma", ".lmbda") and instance_of(owner, "torchrl.objectives.value", "ValueEstimatorBase"):
+        return ANYWHERE  # the estimator takes them to the data when it runs
     if _is_env(value):
         return _home_of_env(value)
     if instance_of(owner, "torchrl.envs.batched_envs", "BatchedEnvBase") and not node.step.endswith("_spec"):
