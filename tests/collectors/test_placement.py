@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from tensordict import TensorDict
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torchrl.data import Bounded
-from torchrl.envs import InitTracker, SerialEnv
+from torchrl.envs import DMControlEnv, InitTracker, SerialEnv
 from torchrl.modules import AdditiveGaussianModule, GRUModule
 
 import torchrl_devicefix
@@ -23,7 +23,7 @@ from tests.collectors.builders import (
 )
 from tests.stock import stock_torchrl
 from torchrl_devicefix.placement.step_mover import StepMover
-from torchrl_devicefix.testing import late_copies
+from torchrl_devicefix.testing import late_copies, no_float64
 
 ARGUMENTS = ("policy_device", "env_device", "storing_device", "device")
 PLACES = (None, "cpu", "accelerator")
@@ -101,6 +101,13 @@ def test_the_copy_of_a_policy_takes_its_specs_and_bounds_along(accelerator, to_t
     assert next(iter(collector))["loc"].device == there
     for actor, device in [(collector.policy, there), (policy, home)]:
         assert actor[-1].distribution_kwargs["scale"].device == actor[-1].spec["action"].device == device
+
+
+@pytest.mark.parametrize("argument", ["device", "env_device"])
+def test_random_actions_on_a_device_without_float64(sim, argument):
+    with no_float64():
+        batch = next(iter(collector_of(DMControlEnv("cartpole", "swingup"), **{argument: sim})))
+    assert batch["action"].dtype == batch["position"].dtype == torch.float32
 
 
 @pytest.mark.fixes("collectors.waits", raises=RuntimeError, match="Non supported device")

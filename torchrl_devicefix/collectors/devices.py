@@ -13,6 +13,7 @@ from torchrl.envs.common import _do_nothing
 from torchrl.modules import RandomPolicy
 
 from torchrl_devicefix.placement.devices import CPU, is_accelerator
+from torchrl_devicefix.placement.specs import follow
 from torchrl_devicefix.placement.whereabouts import devices_in, spec_devices, wait_for_copies, weights_device
 from torchrl_devicefix.swap import Upstream, adds, fix
 
@@ -62,6 +63,10 @@ class CollectorDevices(Collector):
     def _apply_env_device(self, upstream: Upstream) -> None:
         # This runs after the policy is set up, so an inferred device never makes the collector copy the policy.
         upstream()
+        if isinstance(self.policy, RandomPolicy) and is_accelerator(self.env_device):
+            # Its spec is from before the env moved, in a dtype that the device may lack. It still draws where it did.
+            spec = self.policy.action_spec
+            self.policy.action_spec = follow(spec, lambda probe: probe.to(self.env_device).to(probe.device))
         if self.policy_device is None:
             device = weights_device(self.policy)
             if isinstance(self.policy, RandomPolicy) and self.storing_device is None:
