@@ -6,6 +6,7 @@ import torch
 from dm_env import specs
 from torchrl.data import Bounded, Categorical, Composite, OneHot, Unbounded
 from torchrl.envs import (
+    CatFrames,
     DMControlEnv,
     DMControlWrapper,
     DoubleToFloat,
@@ -105,6 +106,16 @@ def test_double_to_float_works_on_such_a_device(sim, keys, moved):
         env = TransformedEnv(cartpole(device=None if moved else sim), DoubleToFloat(**keys))
         env.rollout(2)
         assert_placed(env.to(sim), sim, torch.float32)
+
+
+def test_a_stack_of_float64_frames_goes_along_to_such_a_device(sim):
+    env = TransformedEnv(cartpole(), CatFrames(2, dim=-1, in_keys=["position"]))
+    last = env.reset()["position"][3:].float()
+    with no_float64():
+        env.to(sim)
+        stacked = env.rand_step()["next", "position"]
+        assert_placed(env, sim, torch.float32)
+    assert torch.equal(stacked[:3].cpu(), last)
 
 
 @pytest.mark.fixes("dm_control.double_to_float", raises=TypeError, match="dtype is not")

@@ -41,13 +41,19 @@ def save(transform: Any, upstream: Upstream, destination: dict[str, Any], prefix
 
 def apply(transform: Any, upstream: Upstream, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
     """``to_empty`` and ``share_memory`` call functions that a lazy buffer refuses."""
-    if not _lazy_buffers(transform):
-        return upstream(fn, *args, **kwargs)
+
+    def move(tensor: Tensor) -> Tensor:
+        try:
+            return fn(tensor)
+        except TypeError:
+            if tensor.dtype != torch.float64:
+                raise
+            return fn(tensor.float())  # the device has no float64, so the data that this meets there has none either
 
     def convert(tensor: Tensor) -> Tensor:
         if not isinstance(tensor, nn.UninitializedBuffer):
-            return fn(tensor)
-        moved = fn(_stand_in(tensor))
+            return move(tensor)
+        moved = move(_stand_in(tensor))
         return tensor if (moved.device, moved.dtype) == (tensor.device, tensor.dtype) else lazy_like(moved)
 
     return upstream(convert, *args, **kwargs)
