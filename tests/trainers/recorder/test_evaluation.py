@@ -24,6 +24,7 @@ from torchrl.trainers import LogValidationReward
 import torchrl_devicefix
 from tests.stock import stock_torchrl
 from tests.trainers.recorder.toys import Walk, make_policy, make_trainer, recorder, transformed
+from torchrl_devicefix.diagnostics import count_transfers
 
 KINDS = {
     "plain": Walk,
@@ -165,6 +166,26 @@ def test_videos_are_dumped_wherever_they_are_recorded(tmp_path, place):
     inner.close(raise_if_closed=False)
     names = sorted(file.name for file in tmp_path.rglob("*.pt"))
     assert names == (["video_eval_0.pt"] if place == "inner" else [f"video_eval_worker{i}_0.pt" for i in range(2)])
+
+
+def test_a_failed_evaluation_leaves_no_frames_for_the_next_video(tmp_path):
+    def failing(tensordict):
+        raise ArithmeticError
+
+    env = TransformedEnv(Filmed(), VideoRecorder(CSVLogger("run", str(tmp_path), video_format="pt"), "video", skip=1))
+    recorder(env)(None)
+    with pytest.raises(ArithmeticError):
+        recorder(env, failing)(None)
+    recorder(env)(None)
+    first, second = (torch.load(file) for file in tmp_path.rglob("*.pt"))
+    assert first.shape == second.shape
+
+
+def test_a_step_goes_up_to_the_policy_in_one_copy(sim):
+    hook = recorder(transformed(), make_policy().to(sim), record_frames=4)
+    with count_transfers() as transfers:
+        hook(None)
+    assert (transfers.uploads, transfers.downloads) == (4, 4)
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 
 from torch import nn
 from torchrl.envs import EnvBase, ParallelEnv, SerialEnv, VecNorm, VecNormV2
+from torchrl.record import VideoRecorder
 
 from torchrl_devicefix.placement.batched import batched_base, call_in_workers
 from torchrl_devicefix.trainers.recorder.environment import has_lost_a_worker
@@ -23,6 +24,8 @@ def evaluating(subject: object) -> Iterator[None]:
             for module in subject.modules():
                 if isinstance(module, VecNorm | VecNormV2):
                     undo.enter_context(_statistics_kept(module))
+                elif isinstance(module, VideoRecorder):
+                    undo.callback(_drop_frames, module)
         batched = batched_base(subject) if isinstance(subject, EnvBase) else None
         if isinstance(batched, SerialEnv):
             call_in_workers(batched, lambda env: undo.enter_context(evaluating(env)))
@@ -74,6 +77,11 @@ def _statistics_kept(norm: VecNorm | VecNormV2) -> Iterator[None]:
     finally:
         for name, value in before.items():
             setattr(norm, name, value)
+
+
+def _drop_frames(video: VideoRecorder) -> None:
+    """A rollout that raises dumps nothing, and its frames would open the next video."""
+    video.obs, video.count = [], 0
 
 
 def _start_evaluating(env: EnvBase) -> None:

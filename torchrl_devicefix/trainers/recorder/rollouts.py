@@ -15,6 +15,7 @@ from torchrl.modules.utils.utils import _compute_missing_env_transforms
 
 from torchrl_devicefix.placement.batched import batched_base, call_in_workers, layers
 from torchrl_devicefix.placement.devices import CPU, device_of
+from torchrl_devicefix.placement.step_mover import StepMover
 
 Policy = Callable[[TensorDictBase], TensorDictBase]
 _ADDED_BY_UPSTREAM = ("mask", "traj_ids")
@@ -90,13 +91,14 @@ def _across_devices(policy: Policy, policy_device: torch.device) -> Policy:
             return policy(data)
         # An env without a device may spread its outputs. It then gets its action on the host.
         home = places.pop() if len(places) == 1 else CPU
-        moved = data.to(policy_device, non_blocking=False)
+        mover = StepMover()
+        moved = mover.move(data, policy_device)
         inputs = {key: (leaf, leaf._version) for key, leaf in moved.items(True, True) if torch.is_tensor(leaf)}
         moved = policy(moved)
         unchanged = [
             key for key, (leaf, version) in inputs.items() if moved.get(key, None) is leaf and leaf._version == version
         ]
-        return moved.exclude(*unchanged).to(home, non_blocking=False).clear_device_()
+        return mover.move(moved.exclude(*unchanged), home).clear_device_()
 
     return act
 
