@@ -11,6 +11,7 @@ from torchrl.envs.utils import _terminated_or_truncated
 
 NO_BATCH = torch.Size()
 _EMPTY = vars(TensorDict._new_unsafe({}, NO_BATCH))
+_TENSORS = {torch.Tensor}
 
 Advance = Callable[[Any, Any], tuple[Any, Any, Any] | None]
 """Steps an env. Returns the stepped tensordict, the next one, and whether it is done, or ``None`` to hand over."""
@@ -43,11 +44,18 @@ def next_root(step_mdp: Any, tensordict: TensorDict) -> TensorDict:
     root = {}
     for key, value in entries.items():
         if key not in dropped:
-            root[key] = value if type(value) is torch.Tensor or not is_tensor_collection(value) else value.copy()
+            root[key] = value if type(value) is torch.Tensor else _shallow_copy(value)
     outputs = entries["next"]._tensordict
     for key in step_mdp.keys_from_next:
         root[key] = outputs[key]
     return unbatched(root, tensordict._device)
+
+
+def _shallow_copy(value: Any) -> Any:
+    # A collector keeps such a tensordict in every step.
+    if type(value) is TensorDict and not value._batch_size and set(map(type, value._tensordict.values())) == _TENSORS:
+        return unbatched(dict(value._tensordict), value._device)
+    return value.copy() if is_tensor_collection(value) else value
 
 
 def wants_plain_loop(options: dict[str, Any]) -> bool:
