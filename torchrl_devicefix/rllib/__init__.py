@@ -1,6 +1,5 @@
 """The fix for RLlib's DQN. Nothing here imports ray."""
 
-import importlib.metadata
 import re
 import sys
 
@@ -10,6 +9,8 @@ FIRST_FIXED_RELEASE = (2, 60)
 
 
 def _fixed_upstream() -> str | None:
+    import importlib.metadata  # here, because it would be a fifth of the package's import time
+
     try:
         version = getattr(sys.modules.get("ray"), "__version__", None) or importlib.metadata.version("ray")
     except importlib.metadata.PackageNotFoundError:
