@@ -4,6 +4,7 @@ import shutil
 import pytest
 import torch
 from torchrl.checkpoint import Checkpoint, CheckpointError, GlobalRNGState
+from torchrl.envs.transforms import MultiStepTransform
 
 from tests.collectors.builders import collector_of, counted, linear_policy
 from tests.stock import stock_torchrl
@@ -55,6 +56,14 @@ def test_a_resumed_run_has_the_same_weights(options, tmp_path):
 def test_algorithm_trainers(name, options, tmp_path):
     resumed = check_resumes(functools.partial(algorithm_trainer, name), options, tmp_path / "run")
     assert name != "DQN" or resumed.greedy_module.eps.item() == pytest.approx(0.68)
+
+
+@in_formats("directory", "torch", "memmap")
+def test_the_transitions_that_a_multi_step_buffer_holds_back(options, tmp_path):
+    def make(**kwargs):
+        return algorithm_trainer("SAC", replay_buffer=replay_buffer(transform=MultiStepTransform(2, 0.9)), **kwargs)
+
+    check_resumes(make, options, tmp_path / "run")
 
 
 @in_formats("directory")

@@ -9,9 +9,12 @@ from typing import Any
 
 import torch
 from torchrl.checkpoint import GlobalRNGState
+from torchrl.data import ReplayBuffer
+from torchrl.envs.transforms import MultiStepTransform
 from torchrl.objectives.utils import TargetNetUpdater
 from torchrl.trainers import trainers
 
+from torchrl_devicefix.placement.host_state import decode_tensordict, encode_tensordict
 from torchrl_devicefix.placement.packed_record import KEY
 
 VERSION = 1
@@ -67,9 +70,33 @@ class Progress:
                 seen.add(id(hook))
                 counts[kind := type(hook).__name__] += 1
                 parts[f"{kind}_{counts[kind]}"] = hook
+        for index, transform in enumerate(_multi_step_transforms([*registered, trainer.replay_buffer]), 1):
+            parts[f"MultiStepTransform_{index}"] = _HeldBackSteps(transform)
         if self._legacy:
             parts["rng"] = GlobalRNGState()  # last, since loading another part may draw numbers
         return parts
+
+
+class _HeldBackSteps:
+    """The last transitions that a buffer was given, which wait in its transform for their successors."""
+
+    def __init__(self, transform: Any) -> None:
+        self._transform = transform
+
+    def state_dict(self) -> dict[str, Any]:
+        steps = self._transform._buffer
+        return {"steps": None if steps is None else encode_tensordict(steps)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        # A trainer writes to its buffer from the host.
+        self._transform._buffer = None if state["steps"] is None else decode_tensordict(state["steps"]).cpu()
+
+
+def _multi_step_transforms(components: list[Any]) -> list[MultiStepTransform]:
+    buffers = {id(component): component for component in components if isinstance(component, ReplayBuffer)}
+    transforms = [vars(buffer).get("_transform") for buffer in buffers.values()]
+    modules = [module for transform in transforms if transform is not None for module in transform.modules()]
+    return [module for module in modules if isinstance(module, MultiStepTransform)]
 
 
 def _hooks(trainer: Any) -> Iterator[object]:
