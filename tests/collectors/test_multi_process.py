@@ -1,10 +1,11 @@
 import contextlib
+from multiprocessing.reduction import ForkingPickler
 
 import pytest
 import torch
 from tensordict import TensorDict
 from torchrl.collectors import AsyncCollector, MultiAsyncCollector, MultiSyncCollector, _multi_async
-from torchrl.data import LazyTensorStorage, ReplayBuffer
+from torchrl.data import Bounded, LazyTensorStorage, ReplayBuffer
 
 from tests.collectors.builders import (
     assert_same,
@@ -71,6 +72,28 @@ def test_a_workers_policy_takes_its_bounds_along(sim, served, to_the_host):
     home, there = (sim, "cpu") if to_the_host else ("cpu", sim)
     with running(MultiSyncCollector, counted, policy_with_a_fixed_scale().to(home), policy_device=there) as collector:
         assert next(iter(collector))["action"].isfinite().all()
+
+
+def test_a_policy_reaches_workers_that_cannot_share_its_devices_memory(sim, served, monkeypatch):
+    share = ForkingPickler._extra_reducers[torch.Tensor]
+
+    def refuse(tensor):  # as MPS and XPU do
+        assert tensor.device != sim, "a device tensor was sent to a worker"
+        return share(tensor)
+
+    monkeypatch.setitem(ForkingPickler._extra_reducers, torch.Tensor, refuse)
+    policy = gaussian_policy(spec=Bounded(-1, 1, (1,)), distribution_kwargs={"high": torch.ones(1)}).to(sim)
+    with running(MultiSyncCollector, counted, policy) as collector:
+        assert next(iter(collector))["action"].isfinite().all()
+    assert policy[-1].distribution_kwargs["high"].device == policy[-1].spec["action"].device == sim
+
+
+@pytest.mark.fixes("collectors.workers", raises=RuntimeError, match="same device|failed with operation")
+def test_an_empty_replay_buffer_is_laid_out_with_a_policy_on_an_accelerator(sim, served):
+    buffer = ReplayBuffer(storage=LazyTensorStorage(16))
+    with running(MultiSyncCollector, counted, gaussian_policy().to(sim), replay_buffer=buffer) as collector:
+        next(iter(collector))
+    assert len(buffer) == 8 and (buffer[:]["scale"] > 0).all()
 
 
 def test_weights_reach_workers_on_an_accelerator(sim, served):

@@ -5,6 +5,7 @@ Their workers store on the CPU, and the main process moves each batch on.
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,10 +15,12 @@ from torchrl.collectors import MultiAsyncCollector, MultiCollector, MultiSyncCol
 
 from torchrl_devicefix.placement.devices import CPU, is_accelerator
 from torchrl_devicefix.placement.shadowing import shadowed
-from torchrl_devicefix.placement.whereabouts import weights_device
+from torchrl_devicefix.placement.specs import follow
+from torchrl_devicefix.placement.whereabouts import devices_in, weights_device
 from torchrl_devicefix.swap import Upstream, fix
 
 FIX = "collectors.workers"
+_OUTSIDE_THE_WEIGHTS = ("_spec", "spec", "non_trivial", "distribution_kwargs")
 
 
 class MultiCollectorDevices(MultiCollector):
@@ -31,8 +34,18 @@ class MultiCollectorDevices(MultiCollector):
         stores = []
         for store, *others in zip(self.storing_device, self.policy_device, self.env_device, strict=True):
             stores.append(CPU if any(map(_is_private, others if store is None else [store])) else store)
-        with shadowed(self, storing_device=tuple(stores)):
+        with shadowed(self, storing_device=tuple(stores)), _specs_on_the_host(self.policy):
             upstream()
+
+    @fix(FIX)
+    def _add_collector_outputs_to_fake_td(self, upstream: Upstream, fake_td: TensorDictBase) -> TensorDictBase:
+        # Upstream lays out an empty replay buffer by running the user's policy on the env's data, wherever each is.
+        home = weights_device(getattr(self, "policy", None))
+        if home is None or devices_in(fake_td) <= {home}:
+            return upstream(fake_td)
+        filled = upstream(fake_td.to(home, non_blocking=False))
+        added = filled.exclude(*fake_td.keys(True, True)).to(fake_td.device or CPU, non_blocking=False)
+        return fake_td.update(added.clear_device_())
 
 
 class MultiSyncCollectorDevices(MultiSyncCollector):
@@ -57,6 +70,18 @@ class MultiAsyncCollectorDevices(MultiAsyncCollector):
 
 def _is_private(device: torch.device | None) -> bool:
     return device is not None and is_accelerator(device) and device.type != "cuda"
+
+
+@contextlib.contextmanager
+def _specs_on_the_host(policy: object) -> Iterator[None]:
+    """A policy is pickled without its weights, but with its specs and bounds. Each worker moves them on."""
+    with contextlib.ExitStack() as undo:
+        for part in policy.modules() if isinstance(policy, torch.nn.Module) else ():
+            held = {name: vars(part)[name] for name in _OUTSIDE_THE_WEIGHTS if name in vars(part)}
+            hosted = follow(held, lambda probe: probe.cpu() if _is_private(probe.device) else probe)
+            if hosted is not held:
+                undo.enter_context(shadowed(part, **hosted))
+        yield
 
 
 def _moved_batches(collector: Any, batches: Iterator[TensorDictBase], device: torch.device) -> Iterator[TensorDictBase]:
