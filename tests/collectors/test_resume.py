@@ -86,6 +86,12 @@ def test_other_options(options):
     check_resumes(lambda seed: collector_of(SerialEnv(2, counted), gaussian_policy(), seed, **options))
 
 
+@pytest.mark.parametrize("argument", ["policy_device", "env_device"])
+def test_unfinished_trajectories_whose_entries_are_on_two_devices(sim, argument):
+    options = {"trajs_per_batch": 1, "traj_format": "cat", argument: sim}
+    check_resumes(lambda seed: collector_of(SerialEnv(2, counted), linear_policy(), seed, **options))
+
+
 @pytest.mark.parametrize("batch", [lambda make: make(), parallel], ids=["single", "parallel"])
 def test_transforms_with_statistics_and_random_horizons(batch):
     def make():

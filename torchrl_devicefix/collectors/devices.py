@@ -7,12 +7,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from tensordict import unravel_key
+from tensordict import LazyStackedTensorDict, TensorDictBase, unravel_key
 from torchrl.collectors import Collector
 from torchrl.envs.common import _do_nothing
 from torchrl.modules import RandomPolicy
 
+from torchrl_devicefix.collectors.lazy_policy import shape_before_copying
 from torchrl_devicefix.placement.devices import CPU, is_accelerator
+from torchrl_devicefix.placement.shadowing import shadowed
 from torchrl_devicefix.placement.specs import follow
 from torchrl_devicefix.placement.whereabouts import devices_in, spec_devices, wait_for_copies, weights_device
 from torchrl_devicefix.swap import Upstream, adds, fix
@@ -54,6 +56,7 @@ class CollectorDevices(Collector):
 
     @fix("collectors.placement")
     def _setup_policy_and_weights(self, upstream: Upstream, policy: Any) -> None:
+        shape_before_copying(policy, self.env, self.policy_device, self.trust_policy)
         upstream(policy)
         is_a_copy = self.policy is not policy or self.worker_idx is not None
         if is_a_copy and self.policy_device is not None and isinstance(self.policy, torch.nn.Module):
@@ -86,6 +89,28 @@ class CollectorDevices(Collector):
         self._policy_output_keys = list(dict.fromkeys([*self._policy_output_keys, *declared]))
         if make_rollout and self.storing_device is None:
             _place_buffer_entries(self)
+
+    @fix("collectors.placement")
+    def rollout(self, upstream: Upstream) -> TensorDictBase:
+        if not (spreads_entries(self) and self._should_use_random_frames()):
+            return upstream()
+        # A nested action that names the env's device could not be moved to the policy's, where its buffer is.
+        draw = self.env.rand_action
+        with shadowed(self.env, rand_action=lambda data: draw(data).clear_device_()):
+            return upstream()
+
+    @fix("collectors.placement")
+    def _postproc(self, upstream: Upstream, tensordict_out: TensorDictBase) -> TensorDictBase:
+        if spreads_entries(self) and isinstance(tensordict_out, LazyStackedTensorDict):
+            # A policy's nested outputs name its device in some steps only, and a lazy stack wants them all alike.
+            for step in tensordict_out.tensordicts:
+                step.clear_device_()
+        return upstream(tensordict_out)
+
+
+def spreads_entries(collector: Any) -> bool:
+    """Whether a batch has the policy's entries on one device and the env's on another."""
+    return collector.storing_device is None and collector.policy_device not in (None, collector.env_device)
 
 
 def _bring_specs_along(policy: torch.nn.Module, device: torch.device) -> None:

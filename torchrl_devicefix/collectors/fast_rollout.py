@@ -11,6 +11,7 @@ from torchrl import _utils
 from torchrl.collectors import Collector
 from torchrl.envs.utils import set_exploration_type
 
+from torchrl_devicefix.collectors.devices import spreads_entries
 from torchrl_devicefix.collectors.resume import finish_loading
 from torchrl_devicefix.placement.devices import CPU
 from torchrl_devicefix.placement.step_mover import StepMover
@@ -82,7 +83,8 @@ def _act(collector: Any, carrier: TensorDictBase, mover: StepMover) -> None:
     device = collector.policy_device
     if collector._should_use_random_frames():
         collector.env.rand_action(carrier)
-        if device is not None and device != collector.env_device and collector.storing_device is None:
+        if spreads_entries(collector):
+            carrier.clear_device_()  # or a nested action would be cast back
             carrier.update(mover.move(carrier.select(*collector._policy_output_keys, strict=False), device))
         return
     inputs = carrier

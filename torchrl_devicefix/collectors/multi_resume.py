@@ -58,7 +58,7 @@ class MultiSyncCollectorResume(MultiSyncCollector):
     @fix(FIX)
     def iterator(self, upstream: Upstream) -> Iterator[TensorDictBase]:
         for batch in upstream():
-            unfinished.hand_back(self, None if batch is None else batch.device)
+            unfinished.hand_back(self, batch)
             yield batch
 
 

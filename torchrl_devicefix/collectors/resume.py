@@ -16,6 +16,7 @@ from torchrl.envs import EnvBase, ParallelEnv, SerialEnv, TransformedEnv
 
 from torchrl_devicefix.collectors import record as records
 from torchrl_devicefix.collectors import unfinished
+from torchrl_devicefix.collectors.mask_keys import mask_keys, with_masks_of
 from torchrl_devicefix.placement.batched import batched_base, layers
 from torchrl_devicefix.placement.devices import CPU
 from torchrl_devicefix.placement.env_snapshot import load_env_state_dict, restore_env, snapshot_env
@@ -56,7 +57,8 @@ class CollectorResume(Collector):
     def load_state_dict(self, upstream: Upstream, state_dict: OrderedDict, **kwargs: Any) -> None:
         strict, has_weights = kwargs.get("strict", True), hasattr(self, "_policy_w_state_dict")
         required = ("env_state_dict", "policy_state_dict")[: 1 + has_weights] if strict else ()
-        record = records.read(state_dict, required)
+        if record := records.read(state_dict, required):
+            record = with_masks_of(self.policy, record)
         if not has_weights and strict and state_dict.get("policy_state_dict"):
             raise ValueError("Underlying policy does not have state_dict to load policy_state_dict into.")
         with contextlib.ExitStack() as undo:
@@ -85,10 +87,17 @@ class CollectorResume(Collector):
         return upstream()
 
     @fix(FIX)
+    def _postproc(self, upstream: Upstream, tensordict_out: TensorDictBase) -> TensorDictBase:
+        batch = upstream(tensordict_out)
+        unfinished.hand_back(self, batch)
+        return batch
+
+    @fix(FIX)
     def reset(self, upstream: Upstream, index: Any = None, **kwargs: Any) -> None:
         if index is None:
             self.__dict__.pop(_NEEDS_RESET, None)
             unfinished.load(self, None)
+        unfinished.hand_back(self, getattr(self, "_final_rollout", self._carrier))  # so that the reset can drop some
         finish_loading(self)
         upstream(index, **kwargs)
 
@@ -107,7 +116,6 @@ class CollectorResume(Collector):
 def finish_loading(collector: Any) -> None:
     """Do what a load leaves to the next batch. A reset at load time would alter the loaded running statistics."""
     vars(collector).pop(_AT_CLOSE, None)
-    unfinished.hand_back(collector, collector.storing_device or collector.env_device)
     if vars(collector).pop(_NEEDS_RESET, False):
         with torch.no_grad():
             carrier = collector.env.reset()
@@ -137,6 +145,7 @@ def _record(collector: Any, at_close: Mapping[str, Any] | None) -> dict[str, Any
         "random": random_streams((collector.policy_device, collector.env_device)),
         "generators": {name: generator.get_state() for name, generator in _policy_generators(collector).items()},
         "original_policy": _original_policy_changes(collector),
+        "mask_keys": mask_keys(collector.policy),
     }
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from tensordict import TensorDictBase
+from tensordict.utils import NestedKey
 
 from torchrl_devicefix.placement.host_state import decode_tensordict, encode_tensordict
 
@@ -31,12 +32,20 @@ def load(collector: Any, saved: dict[str, Any] | None) -> None:
         vars(collector)[_LOADED] = saved
 
 
-def hand_back(collector: Any, device: torch.device | None) -> None:
+def hand_back(collector: Any, like: TensorDictBase | None) -> None:
+    """Put each entry on the device that it has in ``like``, a new batch, with which it will be joined."""
     if _LOADED not in vars(collector) or not hasattr(collector, "_traj_assembly"):
         return
 
+    def place(key: NestedKey, saved: torch.Tensor) -> torch.Tensor:
+        own = None if like is None else like.get(key, None)
+        return saved if own is None else saved.to(own.device)
+
     def decode(encoded: Any) -> TensorDictBase:
-        return decode_tensordict(encoded).to(device)
+        steps = decode_tensordict(encoded)
+        if like is not None and like.device is not None:
+            return steps.to(like.device)
+        return steps.named_apply(place, nested_keys=True, filter_empty=False)
 
     saved = vars(collector).pop(_LOADED)
     begun, finished = collector._traj_assembly
