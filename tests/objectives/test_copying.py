@@ -66,6 +66,17 @@ def test_a_lazy_loss_is_copied_before_it_has_run(how):
 
 
 @pytest.mark.parametrize("how", COPIES)
+def test_lazy_buffers_are_copied_as_buffers(how, accelerator):
+    loss = DQNLoss(zoo.greedy(nn.Sequential(nn.LazyBatchNorm1d(), nn.LazyLinear(zoo.ACT))), action_space="one-hot")
+    twin = COPIES[how](loss.to(accelerator))
+    for each in (twin, loss):
+        assert any(map(nn.parameter.is_lazy, each.value_network.buffers()))
+        assert each(zoo.batch_for("DQNLoss").to(accelerator))["loss"].isfinite()
+    assert list(map(type, twin.value_network.buffers())) == list(map(type, loss.value_network.buffers()))
+    assert broken_ties(twin) == []
+
+
+@pytest.mark.parametrize("how", COPIES)
 def test_a_loss_is_copied_on_the_meta_device(how):
     loss = zoo.factory("SACLoss")()
     loss.make_value_estimator(gamma=0.5)

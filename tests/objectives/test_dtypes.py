@@ -5,7 +5,7 @@ import torch
 from tensordict import TensorDict
 from torch import nn
 from torchrl.objectives import DreamerV3ValueLoss, DreamerValueLoss, GAILLoss, RNDLoss
-from torchrl.objectives.value import GAE, TD0Estimator, TD1Estimator, TDLambdaEstimator
+from torchrl.objectives.value import GAE, TD0Estimator, TD1Estimator, TDLambdaEstimator, VTrace
 
 from tests.objectives import zoo
 from tests.stock import stock_torchrl
@@ -130,3 +130,25 @@ def test_a_subclass_from_before_the_import_gets_the_fix_of_forward():
         output = Trial(zoo.factory("GAILLoss", loss_class), zoo.batch_for("GAILLoss")).to(torch.float64).forward()
         assert output["loss"].dtype == torch.float64
         assert ("own" in output) == (loss_class is WithItsOwn)
+
+
+@pytest.mark.fixes("losses.discount")
+@pytest.mark.parametrize(
+    "discount",
+    [
+        lambda: TD0Estimator(gamma=GAMMA, value_network=None).gamma,
+        lambda: TD1Estimator(gamma=GAMMA, value_network=None).gamma,
+        lambda: TDLambdaEstimator(gamma=0.5, lmbda=GAMMA, value_network=None).lmbda,
+        lambda: GAE(gamma=0.5, lmbda=GAMMA, value_network=None).lmbda,
+        lambda: VTrace(gamma=GAMMA, actor_network=zoo.policy(), value_network=zoo.value()).gamma,
+        lambda: zoo.factory("DistributionalDQNLoss")().gamma,
+        lambda: zoo.factory("TdMpc2Loss")().discount,
+    ],
+)
+def test_a_half_precision_default_dtype_does_not_round_discounts(discount):
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        value = discount().item()
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert value == pytest.approx(GAMMA)

@@ -1,6 +1,8 @@
+import pickle
+
 import pytest
 import torch
-from tensordict.nn import TensorDictModule
+from tensordict.nn import NormalParamExtractor, TensorDictModule
 from torch import nn
 from torch.nn.parameter import is_lazy
 from torchrl.objectives import (
@@ -115,3 +117,28 @@ def test_an_imagination_env_comes_back_from_meta(assign, accelerator):
             source.to(accelerator).state_dict(), assign=assign
         )
     assert loss(zoo.batch_for("DreamerActorLoss").to(accelerator))[0]["loss_actor"].isfinite()
+
+
+@pytest.mark.fixes("losses.meta", raises=ValueError, match="uninitialized")
+def test_the_meta_copy_accepts_lazy_buffers():
+    def normalised(outputs):
+        return nn.Sequential(nn.LazyLinear(outputs), nn.LazyBatchNorm1d())
+
+    loss = DDPGLoss(TensorDictModule(normalised(zoo.ACT), ["observation"], ["action"]), zoo.critic(), delay_actor=True)
+    assert loss(zoo.batch_for("DDPGLoss"))["loss_value"].isfinite()
+    mixer = TensorDictModule(normalised(1), ["chosen_action_value"], ["chosen_action_value"])
+    loss = QMixerLoss(zoo.greedy(), mixer, action_space="one-hot")
+    assert b"devicefix" not in pickle.dumps(loss)
+    assert any(map(is_lazy, loss.mixer_network.buffers()))
+
+
+@pytest.mark.fixes("losses.meta", raises=RuntimeError, match="meta")
+def test_the_usual_gaussian_actor_is_built_under_meta():
+    def make():
+        net = nn.Sequential(nn.Linear(zoo.OBS, 2 * zoo.ACT), NormalParamExtractor())
+        return SACLoss(zoo.stochastic(zoo.head(net, [], ["loc", "scale"])), zoo.critic())
+
+    source = Trial(make, zoo.batch_for("SACLoss"))
+    with torch.device("meta"):
+        trial = Trial(make, source.batch)
+    torch.testing.assert_close(trial.load(source, assign=True).forward(), source.forward(), rtol=0, atol=0)

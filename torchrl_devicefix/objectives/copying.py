@@ -16,7 +16,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from torchrl_devicefix.objectives.closures import copy_closure, is_local_function, map_functions, vmap_recipe
-from torchrl_devicefix.objectives.lazy import placeholder
+from torchrl_devicefix.objectives.lazy import copy_lazy, placeholder
 from torchrl_devicefix.objectives.slots import entries, is_tensordict, nodes, parts, slots_of, tensordicts_of
 from torchrl_devicefix.objectives.ties import derive, find_ties, mended_ties, restore
 from torchrl_devicefix.swap import Upstream, adds, fix
@@ -79,9 +79,7 @@ def _copy_tensors(loss: nn.Module, memo: dict[int, Any]) -> None:
             for name, entry in entries(node).items():
                 memo.setdefault(id(entry), entries(memo[id(node)])[name])
     for tie in find_ties(loss):
-        lead = copy.deepcopy(tie.tensor, memo)
-        if is_lazy(lead):  # an ensemble's knows its number of members
-            vars(lead).update(vars(tie.tensor))
+        lead = copy_lazy(tie.tensor, memo) if is_lazy(tie.tensor) else copy.deepcopy(tie.tensor, memo)
         for tensor in tie.held.values():
             if id(tensor) not in memo:
                 memo[id(tensor)] = derive(lead, tensor, expanded=tensor.ndim > lead.ndim)
@@ -125,6 +123,8 @@ def _steps_to_tie(loss: nn.Module) -> list[_Call]:
     for tie in find_ties(loss):
         if is_lazy(tie.tensor):
             remembered = {**vars(tie.tensor), **({} if tie.tensor.is_meta else {"data": placeholder(tie.tensor)})}
+            if not isinstance(tie.tensor, nn.Parameter):  # torch pickles a lazy buffer as a lazy parameter
+                remembered["__class__"] = type(tie.tensor)
             steps += [_Call(setattr, tie.tensor, name, value) for name, value in remembered.items()]
         for tensor in {id(tensor): tensor for tensor in tie.held.values() if tensor is not tie.tensor}.values():
             view = _Call(torch.broadcast_to, _Call(getattr, tie.tensor, "data"), tuple(tensor.shape))

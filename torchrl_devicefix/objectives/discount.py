@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 import torchrl.objectives as stock
-from torchrl.objectives.value import ValueEstimatorBase
+from torch.overrides import TorchFunctionMode
+from torchrl.objectives.value import GAE, TD0Estimator, TD1Estimator, TDLambdaEstimator, ValueEstimatorBase, VTrace
 
 from torchrl_devicefix.objectives.constants import at_least_single, constants_kept, widened
 from torchrl_devicefix.objectives.recasting import Recast, dtype_of
@@ -31,6 +32,34 @@ def _distance_in_one_dtype(upstream: Upstream, v1: Any, v2: Any, *args: Any, **k
     return upstream(v1, v2, *args, **kwargs)
 
 
+class ExactScalars(TorchFunctionMode):
+    """Numbers that become tensors are not rounded to a half-precision default dtype, nor, if ``off_meta``, lost."""
+
+    def __init__(self, off_meta: bool = False) -> None:
+        super().__init__()
+        self._off_meta = off_meta
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = dict(kwargs or {})
+        if func in (torch.tensor, torch.as_tensor) and len(args) == 1 and type(args[0]) in (int, float):
+            if isinstance(args[0], float) and kwargs.get("dtype") is None:
+                kwargs["dtype"] = at_least_single(torch.get_default_dtype())
+            if self._off_meta and torch.device(kwargs.get("device") or torch.get_default_device()).type == "meta":
+                kwargs["device"] = CPU
+        return func(*args, **kwargs)
+
+
+def _init_with_discount(self: Any, upstream: Upstream, *args: Any, **kwargs: Any) -> None:
+    if torch.get_default_dtype() not in (torch.float16, torch.bfloat16):
+        return upstream(*args, **kwargs)
+    with ExactScalars():
+        upstream(*args, **kwargs)
+
+
+_ESTIMATORS: list[Any] = [TD0Estimator, TD1Estimator, TDLambdaEstimator, GAE, VTrace]
+fix_function(FIX, "__init__", *_ESTIMATORS)(_init_with_discount)
+
+
 class _ValueEstimatorBase(ValueEstimatorBase):
     @fix(FIX)
     def __init__(self, upstream: Upstream, **kwargs: Any) -> None:
@@ -52,7 +81,13 @@ class DreamerV3ActorDiscount(stock.DreamerV3ActorLoss):
         return upstream(widened(reward), widened(value), widened(continuation))  # gamma takes the reward's dtype
 
 
+class DistributionalDQNDiscount(stock.DistributionalDQNLoss):
+    __init__ = fix(FIX)(_init_with_discount)
+
+
 class TdMpc2Discount(stock.TdMpc2Loss):
+    __init__ = fix(FIX)(_init_with_discount)
+
     @fix(FIX)
     def _td_targets(self, upstream: Upstream, next_latent: Any, reward: Any, terminated: Any) -> torch.Tensor:
         return upstream(next_latent, widened(reward), terminated)

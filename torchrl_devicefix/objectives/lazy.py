@@ -2,16 +2,47 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
+from torch.overrides import TorchFunctionMode
 
 
 def placeholder(lazy: torch.Tensor) -> torch.Tensor:
     """An ordinary empty tensor in the place of a lazy one."""
     return torch.empty(0, device=lazy.device, dtype=lazy.dtype)
+
+
+class LazyClones(TorchFunctionMode):
+    """Targets start as clones, which a lazy buffer refuses."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.clone and is_lazy(args[0]):
+            return placeholder(args[0])
+        return func(*args, **(kwargs or {}))
+
+
+def copy_lazy(tensor: Any, memo: dict[int, Any]) -> torch.Tensor:
+    """``deepcopy`` refuses a lazy buffer, and drops what a lazy parameter knows, such as the size of its ensemble."""
+    if id(tensor) not in memo:
+        memo[id(tensor)] = type(tensor)(tensor.requires_grad, tensor.device, tensor.dtype)
+    vars(memo[id(tensor)]).update(vars(tensor))
+    return memo[id(tensor)]
+
+
+def deep_copyable(tensor: torch.Tensor) -> torch.Tensor:
+    """Let torchrl deep-copy a lazy stand-in. The copy is an ordinary lazy tensor."""
+    if not isinstance(tensor, nn.Parameter):
+        vars(tensor)["__deepcopy__"] = functools.partial(_new_buffer, tensor.device, tensor.dtype)
+    return tensor
+
+
+def _new_buffer(device: torch.device, dtype: torch.dtype, memo: dict[int, Any]) -> torch.Tensor:
+    return nn.UninitializedBuffer(device=device, dtype=dtype)  # type: ignore[call-arg]
 
 
 def move_lazy(tensor: torch.Tensor, fn: Callable[[torch.Tensor], torch.Tensor]) -> None:

@@ -1,5 +1,9 @@
 """A drop-in subclass for each loss. ``LossModule`` carries what they have in common."""
 
+import functools
+from typing import Any
+
+import torch
 import torchrl.objectives as stock
 from torchrl.objectives import deprecated
 
@@ -8,6 +12,35 @@ from torchrl_devicefix.objectives import copying, discount, forward, loading, me
 
 class LossModule(moving.MovesWhole, loading.Loads, copying.Copies, meta.LivesOnMeta):
     """A base for your own loss that survives moves, casts, copies and loads, with the swap on or off."""
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if cls.__module__.startswith(f"{__package__}."):
+            _own_key_lists(cls)
+            _keep_discounts(cls)
+
+
+def _own_key_lists(drop_in: type) -> None:
+    """``select_out_keys`` needs properties, which tensordict makes only of a class's own key lists."""
+    for name in ("in_keys", "out_keys"):
+        if isinstance(keys := getattr(drop_in, name), list | tuple):
+            setattr(drop_in, name, list(keys))
+
+
+def _keep_discounts(drop_in: Any) -> None:
+    """A loss makes one of torchrl's own estimators, which have no fixes while the swap is off."""
+
+    @functools.wraps(drop_in.make_value_estimator)
+    def make_value_estimator(self: Any, *args: Any, **kwargs: Any) -> Any:
+        make = super(drop_in, self).make_value_estimator
+        if torch.compiler.is_compiling():
+            return make(*args, **kwargs)
+        with discount.ExactScalars(off_meta=True):
+            return make(*args, **kwargs)
+
+    make_value_estimator.__module__ = drop_in.__module__
+    make_value_estimator.__qualname__ = f"{drop_in.__qualname__}.make_value_estimator"
+    drop_in.make_value_estimator = make_value_estimator
 
 
 class A2CLoss(stock.A2CLoss, LossModule):
@@ -54,7 +87,7 @@ class DiscreteSACLoss(stock.DiscreteSACLoss, LossModule):
     pass
 
 
-class DistributionalDQNLoss(forward.DistributionalDQNForward, LossModule):
+class DistributionalDQNLoss(forward.DistributionalDQNForward, discount.DistributionalDQNDiscount, LossModule):
     pass
 
 

@@ -9,15 +9,15 @@ from typing import Any
 import torch
 import torchrl.objectives as stock
 from tensordict import is_tensor_collection
+from tensordict.nn.utils import biased_softplus
 from torch import nn
 from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 from torchrl.modules import value_norm
 from torchrl.modules.tensordict_module import actors
-from torchrl.objectives import common
 
 from torchrl_devicefix.objectives.constants import put
-from torchrl_devicefix.objectives.lazy import placeholder
+from torchrl_devicefix.objectives.lazy import LazyClones, deep_copyable, has_lazy_tensors
 from torchrl_devicefix.objectives.slots import slots_of
 from torchrl_devicefix.placement.devices import CPU, device_of
 from torchrl_devicefix.swap import Upstream, fix
@@ -41,8 +41,10 @@ class _ValuesUnknown(TorchFunctionMode):
 
 def _stateless(upstream: Any, param: Any) -> Any:
     """The stateless stand-in for one tensor. Every loss that keeps a meta copy makes it with this."""
+    if not is_lazy(param):
+        return upstream(param)
     lazy_class: Any = type(param)
-    return lazy_class(requires_grad=False, device=META, dtype=param.dtype) if is_lazy(param) else upstream(param)
+    return deep_copyable(lazy_class(requires_grad=False, device=META, dtype=param.dtype))
 
 
 class LivesOnMeta(stock.LossModule):
@@ -50,8 +52,12 @@ class LivesOnMeta(stock.LossModule):
 
     @fix(FIX)
     def convert_to_functional(self, upstream: Upstream, module: Any, *args: Any, **kwargs: Any) -> None:
-        # An ensemble's members are drawn between the least and the greatest weight.
-        with _ValuesUnknown() if device_of(module) == META else contextlib.nullcontext():
+        networks = module if isinstance(module, list | tuple) else [module]
+        with contextlib.ExitStack() as stack:
+            if device_of(module) == META:  # an ensemble's members are drawn between the least and the greatest weight
+                stack.enter_context(_ValuesUnknown())
+            if any(isinstance(network, nn.Module) and has_lazy_tensors(network) for network in networks):
+                stack.enter_context(LazyClones())
             upstream(module, *args, **kwargs)
 
     @fix(FIX)
@@ -99,10 +105,12 @@ def _on_meta_error(loss: nn.Module) -> RuntimeError:
     )
 
 
-class _MakeTarget(common._make_target_param):
+class _BiasedSoftplus(biased_softplus):
     @fix(FIX)
-    def __call__(self, upstream: Upstream, x: torch.Tensor) -> torch.Tensor:
-        return placeholder(x) if is_lazy(x) else upstream(x)  # upstream cannot clone a lazy buffer
+    def __init__(self, upstream: Upstream, *args: Any, **kwargs: Any) -> None:
+        # The scale of NormalParamExtractor, and so of most actors. It works its offset out in a tensor.
+        with CPU if torch.get_default_device() == META else contextlib.nullcontext():
+            upstream(*args, **kwargs)
 
 
 class DDPGOnMeta(stock.DDPGLoss):
