@@ -121,6 +121,18 @@ def test_exploration_modules_can_be_built_on_meta(name, accelerator):
     assert_placed(module.to_empty(device=accelerator), accelerator)
 
 
+@pytest.mark.fixes("modules.specs", raises=RuntimeError, match="meta tensors")
+@pytest.mark.parametrize("bounds", [{}, {"low": -2.0, "high": 3.0}])
+def test_a_tanh_module_without_a_spec_can_be_built_on_meta(bounds, accelerator):
+    twin = torchrl.modules.TanhModule(["action"], **bounds)
+    with torch.device("meta"):
+        module = torchrl.modules.TanhModule(["action"], **bounds)
+    assert all(buffer.is_meta for buffer in module.buffers())
+    module.to_empty(device=accelerator).load_state_dict(twin.state_dict())
+    action = torch.linspace(-3, 3, 5)
+    assert torch.equal(module(action.to(accelerator)).cpu(), twin(action))
+
+
 @pytest.mark.parametrize("name", ["EGreedyModule", "AdditiveGaussianModule", "OrnsteinUhlenbeckProcessModule"])
 def test_a_move_leaves_the_given_spec_alone(name, accelerator):
     spec = Composite(action=box())

@@ -96,6 +96,16 @@ class TanhSpecs(stock.TanhModule):
     _apply = fix(FIX)(_apply)
     _load_from_state_dict = fix(FIX)(_load)
 
+    @fix(FIX)
+    def __init__(self, upstream: Upstream, *args: Any, spec: Any = None, **kwargs: Any) -> None:
+        if spec is not None or torch.get_default_device().type != "meta":
+            upstream(*args, spec=spec, **kwargs)
+            return
+        # Upstream compares the bounds that it makes, and meta tensors have no values.
+        with CPU:
+            upstream(*args, **kwargs)
+        self.to("meta")
+
 
 class DecisionTransformerSpecs(stock.DecisionTransformerInferenceWrapper):
     _apply = fix(FIX)(_apply)
