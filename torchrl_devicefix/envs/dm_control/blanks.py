@@ -1,6 +1,6 @@
 """Empty outputs for steps to come.
 
-A step of MuJoCo pushes torch's code out of the processor's caches, so tensors are cheaper to make
+A step of MuJoCo pushes torch's code out of the processor's caches, so tensors are cheaper to make and to free
 many at a time than one step at a time. Each is still handed out once, and has memory of its own.
 """
 
@@ -15,7 +15,7 @@ from tensordict import TensorDict
 
 from torchrl_devicefix.envs.dm_control.transitions import unbatched
 
-_AT_A_TIME = 32
+_AT_A_TIME = 16
 _LARGEST_BYTES = 1 << 14
 
 
@@ -27,6 +27,7 @@ class Blanks:
         self._count = len(observation)
         self._device = device
         self._ready: list[tuple[TensorDict, dict[str, np.ndarray]]] = []
+        self._freed_together: list[list[torch.Tensor]] = []
         self._inference = False
 
     @staticmethod
@@ -50,7 +51,9 @@ class Blanks:
 
     def _make_more(self) -> None:
         self._inference = torch.is_inference_mode_enabled()
+        self._freed_together.clear()
         rows = [{key: np.zeros(shape, dtype) for key, shape, dtype in self._layout} for _ in range(_AT_A_TIME)]
         self._ready = [
             (unbatched({key: torch.from_numpy(array) for key, array in row.items()}, self._device), row) for row in rows
         ]
+        self._freed_together = [list(tensordict._tensordict.values()) for tensordict, _ in self._ready]
