@@ -6,8 +6,10 @@ import torch
 from tensordict import TensorDict
 from torchrl.collectors import AsyncCollector, MultiAsyncCollector, MultiSyncCollector, _multi_async
 from torchrl.data import Bounded, LazyTensorStorage, ReplayBuffer
+from torchrl.modules import MLP, Actor
 
 from tests.collectors.builders import (
+    HiddenDrift,
     assert_same,
     counted,
     gaussian_policy,
@@ -157,6 +159,37 @@ def test_a_state_that_does_not_fit_leaves_the_workers_running():
         going_on = ~last["done"].flatten()
         assert torch.equal(next(batches)["observation"][going_on, 0], last["observation"][going_on])
         assert collector.stats("both")["worker_0/frames"] == 8
+
+
+def test_the_state_of_another_policy_leaves_the_weights_that_the_workers_share():
+    def wide_policy(last):  # wide, so that the workers' loads would overlap
+        return Actor(MLP(2, 1, num_cells=[1500, 1500, last]))
+
+    with running(MultiSyncCollector, counted, wide_policy(3)) as other:
+        state = other.state_dict()
+    policy = wide_policy(4)
+    before = TensorDict.from_module(policy).data.clone()
+    with running(MultiSyncCollector, counted, policy) as collector:
+        for _ in range(4):
+            with pytest.raises(ValueError, match="size mismatch"):
+                collector.load_state_dict(state)
+    assert (TensorDict.from_module(policy).data == before).all()
+
+
+def test_one_workers_bad_state_ends_no_episode_that_could_not_be_restored():
+    def run(with_a_failed_load):
+        torch.manual_seed(0)
+        with running(MultiSyncCollector, lambda: stacked(HiddenDrift()), gaussian_policy(4)) as collector:
+            batches = iter(collector)
+            state = collector.state_dict()
+            next(batches)
+            if with_a_failed_load:
+                state["worker1"]["policy_state_dict"].popitem()
+                with pytest.raises(ValueError, match="Worker 1 cannot load"):
+                    collector.load_state_dict(state)
+            return take(batches)
+
+    assert_same(run(True), run(False), ignore=IDS)
 
 
 @pytest.mark.fixes("collectors.resume_workers", raises=RuntimeError, match="Failed to gather")

@@ -9,14 +9,15 @@ from typing import Any
 
 import torch
 from tensordict import TensorDictBase
-from torchrl.collectors import MultiAsyncCollector, MultiCollector, MultiSyncCollector
+from torchrl.collectors import Collector, MultiAsyncCollector, MultiCollector, MultiSyncCollector
 
 from torchrl_devicefix.collectors import record as records
 from torchrl_devicefix.collectors import unfinished
+from torchrl_devicefix.collectors.resume import rehearse_load
 from torchrl_devicefix.placement.host_state import copy_state
 from torchrl_devicefix.placement.packed_record import UnsafeRecordError
 from torchrl_devicefix.placement.shadowing import shadowed
-from torchrl_devicefix.swap import Upstream, fix
+from torchrl_devicefix.swap import Upstream, adds, fix
 
 FIX = "collectors.resume_workers"
 
@@ -40,10 +41,8 @@ class MultiCollectorResume(MultiCollector):
         with _interrupting_workers(self, keep_batch=False):
             with shadowed(self, running=False):
                 before = self.state_dict()
-            failures = _load_workers(self, state_dict, range(self.num_workers))
-            if failures:
-                _load_workers(self, before, [index for index in range(self.num_workers) if index not in failures])
-                index, error = next(iter(failures.items()))
+            if failure := _first_misfit(self, state_dict) or _load_workers(self, state_dict, before):
+                index, error = failure
                 raise ValueError(f"Worker {index} cannot load its state, so nothing was loaded: {error}") from error
             with shadowed(self, num_workers=0):  # what is left are the counters
                 upstream({key: value for key, value in state_dict.items() if key != "traj_pool"})
@@ -52,6 +51,17 @@ class MultiCollectorResume(MultiCollector):
         self._flush_trajectory_assembly()
         exact = all(own is not None and own["carrier"] is not None for own in worker_records)
         unfinished.load(self, record["trajectories"] if record and exact else None)
+
+
+class WorkerResume(Collector):
+    @adds(FIX)
+    def _misfits_of(self, state: Mapping[str, Any]) -> list[Exception]:
+        """A list, because a worker replies with a bare exception when it lacks this method."""
+        try:
+            rehearse_load(self, state)
+        except Exception as error:
+            return [error]
+        return []
 
 
 class MultiSyncCollectorResume(MultiSyncCollector):
@@ -88,16 +98,39 @@ def _state_while_paused(collector: Any, upstream: Upstream) -> OrderedDict:
     return state
 
 
-def _load_workers(collector: Any, state: Mapping[str, Any], indices: Any) -> dict[int, Exception]:
-    """Use the one message whose failure a worker survives."""
+def _first_misfit(collector: Any, state: Mapping[str, Any]) -> tuple[int, Exception] | None:
+    """Ask before any worker loads: one whose env cannot save its simulation has no way back into its episode."""
+    for index in range(collector.num_workers):
+        errors = _hand_state(collector, index, "_misfits_of", state)
+        if isinstance(errors, list) and errors:
+            return index, errors[0]
+    return None
+
+
+def _load_workers(collector: Any, state: Mapping[str, Any], before: Mapping[str, Any]) -> tuple[int, Exception] | None:
+    _load_pool(collector, state)
+    for index in range(collector.num_workers):
+        if isinstance(reply := _hand_state(collector, index, "load_state_dict", state), Exception):
+            _load_pool(collector, before)
+            for loaded in range(index):
+                _hand_state(collector, loaded, "load_state_dict", before)
+            return index, reply
+    return None
+
+
+def _load_pool(collector: Any, state: Mapping[str, Any]) -> None:
     if state.get("traj_pool") is not None:
         collector._traj_pool.load_state_dict(state["traj_pool"])
-    for index in indices:
-        # A worker's reply leaves out an empty dict.
-        own = {"env_state_dict": {}, **copy_state(state[f"worker{index}"])}
-        collector.pipes[index].send((("load_state_dict", (own,), {}), "cascade_execute"))
-    replies = {index: collector._recv_and_check(collector.pipes[index], worker_idx=index)[0] for index in indices}
-    return {index: reply for index, reply in replies.items() if isinstance(reply, Exception)}
+
+
+def _hand_state(collector: Any, index: int, method: str, state: Mapping[str, Any]) -> Any:
+    """Use the one message whose failure a worker survives.
+
+    Workers take turns because they share weights: one would otherwise undo its load to what another had half loaded.
+    """
+    own = {"env_state_dict": {}, **copy_state(state[f"worker{index}"])}  # a worker's reply leaves out an empty dict
+    collector.pipes[index].send(((method, (own,), {}), "cascade_execute"))
+    return collector._recv_and_check(collector.pipes[index], worker_idx=index)[0]
 
 
 @contextlib.contextmanager

@@ -55,12 +55,7 @@ class CollectorResume(Collector):
 
     @fix(FIX)
     def load_state_dict(self, upstream: Upstream, state_dict: OrderedDict, **kwargs: Any) -> None:
-        strict, has_weights = kwargs.get("strict", True), hasattr(self, "_policy_w_state_dict")
-        required = ("env_state_dict", "policy_state_dict")[: 1 + has_weights] if strict else ()
-        if record := records.read(state_dict, required):
-            record = with_masks_of(self.policy, record)
-        if not has_weights and strict and state_dict.get("policy_state_dict"):
-            raise ValueError("Underlying policy does not have state_dict to load policy_state_dict into.")
+        record = _checked_record(self, state_dict, kwargs.get("strict", True))
         with contextlib.ExitStack() as undo:
             _prepare_undo(self, undo)
             exact = _load_env(self, state_dict, record, kwargs)
@@ -122,6 +117,26 @@ def finish_loading(collector: Any) -> None:
         if collector._carrier_has_no_device:
             carrier.clear_device_()
         collector._carrier = carrier.update(collector._carrier.select("collector", strict=False))
+
+
+def rehearse_load(collector: Any, state: Mapping[str, Any]) -> None:
+    """Raise if the state does not fit the env or the policy. Either way the collector stays in its episode."""
+    record = _checked_record(collector, state, strict=True)
+    with contextlib.ExitStack() as undo:
+        _prepare_undo(collector, undo)
+        _load_env(collector, state, record, {})
+        if hasattr(collector, "_policy_w_state_dict"):
+            collector._policy_w_state_dict.load_state_dict(state["policy_state_dict"])
+
+
+def _checked_record(collector: Any, state: Mapping[str, Any], strict: bool) -> dict[str, Any] | None:
+    has_weights = hasattr(collector, "_policy_w_state_dict")
+    required = ("env_state_dict", "policy_state_dict")[: 1 + has_weights] if strict else ()
+    if record := records.read(state, required):
+        record = with_masks_of(collector.policy, record)
+    if not has_weights and strict and state.get("policy_state_dict"):
+        raise ValueError("Underlying policy does not have state_dict to load policy_state_dict into.")
+    return record
 
 
 def _collects_in_another_thread(collector: Any) -> bool:
