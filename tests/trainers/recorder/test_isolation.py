@@ -9,9 +9,19 @@ import pytest
 import torch
 from tensordict.nn import TensorDictModule
 from torch import nn
-from torchrl.envs import CatFrames, EnvCreator, ParallelEnv, SerialEnv, TransformedEnv, VecNorm, VecNormV2
+from torchrl.envs import (
+    CatFrames,
+    EnvCreator,
+    ExplorationType,
+    ParallelEnv,
+    SerialEnv,
+    TransformedEnv,
+    VecNorm,
+    VecNormV2,
+)
 
 import torchrl_devicefix
+from tests.collectors.builders import counted, gaussian_policy
 from tests.trainers.recorder.toys import Walk, make_policy, recorder, transformed
 
 NORMS = {
@@ -57,6 +67,14 @@ def test_the_random_streams_go_on_undisturbed(accelerator, fail):
         return torch.rand(()).item(), torch.rand((), device=accelerator).item(), np.random.rand(), random.random()
 
     assert draws(recorder(transformed(device=accelerator), make_policy(Noisy(fail)).to(accelerator))) == draws()
+
+
+@pytest.mark.fixes("recorder.evaluation")
+def test_a_policys_own_generator_goes_on_undisturbed():
+    generator = torch.Generator().manual_seed(0)
+    before = generator.get_state()
+    recorder(counted(), gaussian_policy(generator=generator), exploration_type=ExplorationType.RANDOM)(None)
+    assert torch.equal(generator.get_state(), before)
 
 
 @pytest.mark.fixes("recorder.evaluation")

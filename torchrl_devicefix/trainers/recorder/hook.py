@@ -23,7 +23,7 @@ from torchrl_devicefix.trainers.recorder.environment import (
     open_environment,
 )
 from torchrl_devicefix.trainers.recorder.hydra_policy import copies_made_by_hydra, trained_policy
-from torchrl_devicefix.trainers.recorder.isolation import evaluating
+from torchrl_devicefix.trainers.recorder.isolation import evaluating, generators_kept
 from torchrl_devicefix.trainers.recorder.rollouts import env_stand_in, module_behind
 from torchrl_devicefix.trainers.recorder.state import RecorderState
 
@@ -45,6 +45,7 @@ class _Evaluation(_Stock):
             copy_statistics(self)
             with (
                 process_state_kept(env.device, device_of(policy)),
+                generators_kept(policy),
                 evaluating(policy),
                 evaluating(env),
                 shadowed(self, environment=env_stand_in(env, self.log_keys)),

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
+import torch
 from torch import nn
 from torchrl.envs import EnvBase, ParallelEnv, SerialEnv, VecNorm, VecNormV2
 from torchrl.record import VideoRecorder
@@ -32,6 +33,17 @@ def evaluating(subject: object) -> Iterator[None]:
         elif batched is not None:
             call_in_workers(batched, _start_evaluating)
             undo.callback(_release_workers, batched)
+        yield
+
+
+@contextmanager
+def generators_kept(policy: object) -> Iterator[None]:
+    """Put back the streams of ``ProbabilisticActor(generator=...)`` and the like, which training draws from too."""
+    with ExitStack() as undo:
+        for module in policy.modules() if isinstance(policy, nn.Module) else ():
+            for value in vars(module).values():
+                if isinstance(value, torch.Generator):
+                    undo.callback(value.set_state, value.get_state())
         yield
 
 
