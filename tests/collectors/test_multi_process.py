@@ -7,6 +7,7 @@ from tensordict import TensorDict
 from torchrl.collectors import AsyncCollector, MultiAsyncCollector, MultiSyncCollector, _multi_async
 from torchrl.data import Bounded, LazyTensorStorage, ReplayBuffer
 from torchrl.modules import MLP, Actor
+from torchrl.weight_update import MultiProcessWeightSyncScheme, SharedMemWeightSyncScheme
 
 from tests.collectors.builders import (
     HiddenDrift,
@@ -113,6 +114,30 @@ def test_weights_reach_workers_on_an_accelerator(sim, served):
         assert (next(batches)["action"] == 0.75).all()
         collector.update_policy_weights_()
         assert (next(batches)["action"] == 1).all()
+
+
+def actions_after(update, scheme):
+    """Each worker's action, from policies that start at zero."""
+    factories = [lambda: constant_policy(0.0) for _ in range(2)]
+    options = {"policy_factory": factories, "weight_sync_schemes": {"policy": scheme}}
+    with running(MultiSyncCollector, counted, None, **options) as collector:
+        batches = iter(collector)
+        next(batches)
+        update(collector.update_policy_weights_)
+        return next(batches)["action"][:, 0, 0].tolist()
+
+
+@pytest.mark.fixes("collectors.weights")
+def test_worker_ids_spare_the_other_workers(accelerator):
+    scheme, policy = SharedMemWeightSyncScheme(per_worker_weights=True), constant_policy(0.5, accelerator)
+    assert actions_after(lambda update: update(policy, worker_ids=1), scheme) == [0, 0.5]
+
+
+@pytest.mark.fixes("collectors.weights", raises=RuntimeError, match="failed on the receiver side")
+@pytest.mark.parametrize("strategy", ["tensordict", "state_dict"])
+def test_weights_by_worker_go_through_queues(strategy):
+    weights = {0: constant_policy(0.25).state_dict(), 1: constant_policy(0.5)}
+    assert actions_after(lambda update: update(weights), MultiProcessWeightSyncScheme(strategy)) == [0.25, 0.5]
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 import pytest
 import torch
 from tensordict import TensorDict
+from torchrl.collectors import VanillaWeightUpdater
 
 from tests.collectors.builders import collector_of, counted, linear_policy
 
@@ -28,6 +29,17 @@ def test_every_form_of_weights(accelerator, form):
         collector = collector_of(counted(target), constant_policy(0.0, target))
         FORMS[form](collector.update_policy_weights_, constant_policy(0.5, source))
         assert (next(iter(collector))["action"] == 0.5).all()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.fixes("collectors.weights", raises=(TypeError, KeyError))
+@pytest.mark.parametrize("form", ["module", "state dict", "by worker"])
+def test_the_deprecated_updater_takes_them_too(accelerator, form):
+    policy = constant_policy(0.0)
+    updater = VanillaWeightUpdater(policy_weights=TensorDict.from_module(policy).data.lock_())
+    collector = collector_of(counted(), policy, weight_updater=updater)
+    FORMS[form](collector.update_policy_weights_, constant_policy(0.5, accelerator))
+    assert (next(iter(collector))["action"] == 0.5).all()
 
 
 def test_without_arguments_the_copy_follows_the_original(accelerator):

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase
-from torchrl.collectors import BaseCollector, Collector
+from torchrl.collectors import BaseCollector, Collector, VanillaWeightUpdater
+from torchrl.weight_update import MultiProcessWeightSyncScheme, SharedMemWeightSyncScheme
 
 from torchrl_devicefix.placement.devices import CPU, is_accelerator
 from torchrl_devicefix.placement.whereabouts import devices_in
@@ -26,6 +27,19 @@ class BaseCollectorWeights(BaseCollector):
         if _is_per_worker(weights):
             return {worker: _ready_to_share(_as_tensordict(own)) for worker, own in weights.items()}
         return _as_tensordict(weights)
+
+    @fix(FIX)
+    def _send_weights_scheme(
+        self, upstream: Upstream, *, model_id: str, scheme: Any, processed_weights: Any, worker_ids: Any
+    ) -> None:
+        for weights, workers in _deliveries(scheme, processed_weights, worker_ids):
+            upstream(model_id=model_id, scheme=scheme, processed_weights=weights, worker_ids=workers)
+
+    @fix(FIX)
+    def _legacy_weight_update_impl(self, upstream: Upstream, policy_or_weights: Any = None, **kwargs: Any) -> None:
+        if type(self.weight_updater) is VanillaWeightUpdater:  # another updater may want the weights as they are
+            policy_or_weights = _as_tensordict(_own_share(self, policy_or_weights))
+        upstream(policy_or_weights, **kwargs)
 
 
 class CollectorWeights(Collector):
@@ -48,11 +62,7 @@ class CollectorWeights(Collector):
     def _maybe_fallback_update(
         self, upstream: Upstream, policy_or_weights: Any = None, *, model_id: str | None = None
     ) -> None:
-        weights = policy_or_weights
-        if _is_per_worker(weights):
-            if (worker := self.worker_idx or 0) not in weights:
-                raise KeyError(f"The weights are for the workers {list(weights)}, and this is worker {worker}.")
-            weights = weights[worker]
+        weights = _own_share(self, policy_or_weights)
         if weights is not None and model_id in (None, "policy") and hasattr(self, "_policy_w_state_dict"):
             weights = _as_tensordict(weights)
             _check_fit(weights, TensorDict.from_module(self._policy_w_state_dict))
@@ -61,6 +71,28 @@ class CollectorWeights(Collector):
 
 def _is_per_worker(weights: Any) -> bool:
     return isinstance(weights, dict) and bool(weights) and all(isinstance(key, int) for key in weights)
+
+
+def _own_share(collector: Any, weights: Any) -> Any:
+    if not _is_per_worker(weights):
+        return weights
+    if (worker := collector.worker_idx or 0) not in weights:
+        raise KeyError(f"The weights are for the workers {list(weights)}, and this is worker {worker}.")
+    return weights[worker]
+
+
+def _deliveries(scheme: Any, weights: Any, worker_ids: Any) -> list[tuple[Any, Any]]:
+    """One scheme tells workers apart only by ``worker_ids``, and the other only by a dict."""
+    workers = [worker_ids] if isinstance(worker_ids, int) else worker_ids
+    by_index = isinstance(workers, list | tuple) and bool(workers) and all(isinstance(one, int) for one in workers)
+    if isinstance(scheme, MultiProcessWeightSyncScheme):
+        if _is_per_worker(weights):
+            return [(own, worker) for worker, own in weights.items() if not by_index or worker in workers]
+    elif isinstance(scheme, SharedMemWeightSyncScheme) and scheme.per_worker_weights and by_index:
+        own = None if _is_per_worker(weights) else _as_tensordict(weights)
+        if isinstance(own, TensorDictBase):
+            return [(dict.fromkeys(workers, _ready_to_share(own)), worker_ids)]
+    return [(weights, worker_ids)]
 
 
 def _as_tensordict(weights: Any) -> Any:
