@@ -181,9 +181,13 @@ def test_a_state_that_does_not_fit_leaves_the_workers_running():
             collector.load_state_dict({key: value for key, value in state.items() if key != "worker1"})
         with pytest.raises(ValueError, match="more workers"):
             collector.load_state_dict({**state, "worker2": state["worker0"]})
+        damaged = {**collector.state_dict(), "frames": 800, "collector_progress_coordinator": 3}
+        damaged["worker0"]["frames"] = 800
+        with pytest.raises(AttributeError):
+            collector.load_state_dict(damaged)
         going_on = ~last["done"].flatten()
         assert torch.equal(next(batches)["observation"][going_on, 0], last["observation"][going_on])
-        assert collector.stats("both")["worker_0/frames"] == 8
+        assert collector.stats("both")["worker_0/frames"] == 8 and collector.stats()["frames"] == 16
 
 
 def test_the_state_of_another_policy_leaves_the_weights_that_the_workers_share():

@@ -38,14 +38,15 @@ class MultiCollectorResume(MultiCollector):
         if f"worker{self.num_workers}" in state_dict:
             raise ValueError(f"The collector's state is of more workers than the {self.num_workers} here.")
         worker_records = [records.read(state_dict[name]) for name in names]
-        with _interrupting_workers(self, keep_batch=False):
+        with _interrupting_workers(self, keep_batch=False), contextlib.ExitStack() as undo:
             with shadowed(self, running=False):
                 before = self.state_dict()
+            undo.callback(_load_counters, self, upstream, before)
+            _load_counters(self, upstream, state_dict)
             if failure := _first_misfit(self, state_dict) or _load_workers(self, state_dict, before):
                 index, error = failure
                 raise ValueError(f"Worker {index} cannot load its state, so nothing was loaded: {error}") from error
-            with shadowed(self, num_workers=0):  # what is left are the counters
-                upstream({key: value for key, value in state_dict.items() if key != "traj_pool"})
+            undo.pop_all()
         if record and record["original_policy"] is not None and isinstance(self.policy, torch.nn.Module):
             self.policy.load_state_dict(record["original_policy"])
         self._flush_trajectory_assembly()
@@ -96,6 +97,11 @@ def _state_while_paused(collector: Any, upstream: Upstream) -> OrderedDict:
         state[f"worker{index}"] = own
     state["traj_pool"] = collector._traj_pool.state_dict()
     return state
+
+
+def _load_counters(collector: Any, upstream: Upstream, state: Mapping[str, Any]) -> None:
+    with shadowed(collector, num_workers=0):
+        upstream({key: value for key, value in state.items() if key != "traj_pool"})
 
 
 def _first_misfit(collector: Any, state: Mapping[str, Any]) -> tuple[int, Exception] | None:
