@@ -22,6 +22,7 @@ from tests.collectors.builders import (
 from tests.collectors.test_resume import take
 from tests.collectors.test_weights import constant_policy
 from tests.stock import stock_torchrl
+from torchrl_devicefix.collectors import record as records
 from torchrl_devicefix.testing import late_copies
 
 pytestmark = [pytest.mark.usefixtures("forked"), pytest.mark.filterwarnings("ignore")]
@@ -203,6 +204,19 @@ def test_the_state_of_another_policy_leaves_the_weights_that_the_workers_share()
             with pytest.raises(ValueError, match="size mismatch"):
                 collector.load_state_dict(state)
     assert (TensorDict.from_module(policy).data == before).all()
+
+
+def test_weights_that_fit_the_workers_but_not_the_main_process_load_nowhere():
+    policy = constant_policy(0.25)
+    with running(MultiSyncCollector, counted, constant_policy(0.5)) as other:
+        state = other.state_dict()
+    record = records.read(state)
+    record["original_policy"] = {**constant_policy(0.5).state_dict(), "stray": torch.zeros(1)}
+    records.write(state, record)
+    with running(MultiSyncCollector, counted, policy) as collector:
+        with pytest.raises(RuntimeError, match="stray"):
+            collector.load_state_dict(state)
+        assert (next(iter(collector))["action"] == 0.25).all()
 
 
 def test_one_workers_bad_state_ends_no_episode_that_could_not_be_restored():

@@ -38,17 +38,21 @@ class MultiCollectorResume(MultiCollector):
         if f"worker{self.num_workers}" in state_dict:
             raise ValueError(f"The collector's state is of more workers than the {self.num_workers} here.")
         worker_records = [records.read(state_dict[name]) for name in names]
+        weights = record["original_policy"] if record and isinstance(self.policy, torch.nn.Module) else None
         with _interrupting_workers(self, keep_batch=False), contextlib.ExitStack() as undo:
             with shadowed(self, running=False):
                 before = self.state_dict()
             undo.callback(_load_counters, self, upstream, before)
             _load_counters(self, upstream, state_dict)
-            if failure := _first_misfit(self, state_dict) or _load_workers(self, state_dict, before):
+            failure = _first_misfit(self, state_dict)
+            if failure is None and weights is not None:
+                _rehearse_weights(self.policy, weights)
+            if failure := failure or _load_workers(self, state_dict, before):
                 index, error = failure
                 raise ValueError(f"Worker {index} cannot load its state, so nothing was loaded: {error}") from error
             undo.pop_all()
-        if record and record["original_policy"] is not None and isinstance(self.policy, torch.nn.Module):
-            self.policy.load_state_dict(record["original_policy"])
+        if weights is not None:  # last, as the workers may share these tensors and have saved older values
+            self.policy.load_state_dict(weights)
         self._flush_trajectory_assembly()
         exact = all(own is not None and own["carrier"] is not None for own in worker_records)
         unfinished.load(self, record["trajectories"] if record and exact else None)
@@ -111,6 +115,14 @@ def _first_misfit(collector: Any, state: Mapping[str, Any]) -> tuple[int, Except
         if isinstance(errors, list) and errors:
             return index, errors[0]
     return None
+
+
+def _rehearse_weights(policy: torch.nn.Module, weights: Mapping[str, Any]) -> None:
+    before = copy_state(policy.state_dict())
+    try:
+        policy.load_state_dict(weights)
+    finally:
+        policy.load_state_dict(before)
 
 
 def _load_workers(collector: Any, state: Mapping[str, Any], before: Mapping[str, Any]) -> tuple[int, Exception] | None:
