@@ -16,6 +16,7 @@ os.environ.setdefault("MUJOCO_GL", "egl")
 
 import numpy as np
 import torch
+import torchrl  # noqa: F401 - it imports Triton, which crashes if dm_control has loaded Mesa first
 from dm_control import suite
 from tensordict import TensorDictBase
 from timing import Work, median_seconds, stock, stock_and_plugin

@@ -6,6 +6,7 @@ os.environ.setdefault("MUJOCO_GL", "egl")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import pytest
+import tensordict  # noqa: F401 - it imports Triton, which crashes if dm_control has loaded Mesa first
 import torch
 from hypothesis import settings
 

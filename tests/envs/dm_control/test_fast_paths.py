@@ -311,6 +311,8 @@ def test_modes_of_autograd_can_alternate():
     assert env.rollout(2, lambda td: td.set("action", torch.ones(1, requires_grad=True)))["action"].requires_grad
 
 
+# pytest would keep the warning that dm_control draws from NumPy 2.5 at every step.
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_stepping_keeps_nothing():
     env = stacked(cartpole(steps=50))
     play(env, 100, env.reset())
