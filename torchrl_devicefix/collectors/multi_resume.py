@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from tensordict import TensorDictBase
@@ -44,12 +44,10 @@ class MultiCollectorResume(MultiCollector):
                 before = self.state_dict()
             undo.callback(_load_counters, self, upstream, before)
             _load_counters(self, upstream, state_dict)
-            failure = _first_misfit(self, state_dict)
-            if failure is None and weights is not None:
+            _rehearse_workers(self, state_dict)
+            if weights is not None:
                 _rehearse_weights(self.policy, weights)
-            if failure := failure or _load_workers(self, state_dict, before):
-                index, error = failure
-                raise ValueError(f"Worker {index} cannot load its state, so nothing was loaded: {error}") from error
+            _load_workers(self, state_dict, before)
             undo.pop_all()
         if weights is not None:  # last, as the workers may share these tensors and have saved older values
             self.policy.load_state_dict(weights)
@@ -108,13 +106,12 @@ def _load_counters(collector: Any, upstream: Upstream, state: Mapping[str, Any])
         upstream({key: value for key, value in state.items() if key != "traj_pool"})
 
 
-def _first_misfit(collector: Any, state: Mapping[str, Any]) -> tuple[int, Exception] | None:
+def _rehearse_workers(collector: Any, state: Mapping[str, Any]) -> None:
     """Ask before any worker loads: one whose env cannot save its simulation has no way back into its episode."""
     for index in range(collector.num_workers):
         errors = _hand_state(collector, index, "_misfits_of", state)
         if isinstance(errors, list) and errors:
-            return index, errors[0]
-    return None
+            _refuse(index, errors[0])
 
 
 def _rehearse_weights(policy: torch.nn.Module, weights: Mapping[str, Any]) -> None:
@@ -125,15 +122,18 @@ def _rehearse_weights(policy: torch.nn.Module, weights: Mapping[str, Any]) -> No
         policy.load_state_dict(before)
 
 
-def _load_workers(collector: Any, state: Mapping[str, Any], before: Mapping[str, Any]) -> tuple[int, Exception] | None:
+def _load_workers(collector: Any, state: Mapping[str, Any], before: Mapping[str, Any]) -> None:
     _load_pool(collector, state)
     for index in range(collector.num_workers):
         if isinstance(reply := _hand_state(collector, index, "load_state_dict", state), Exception):
             _load_pool(collector, before)
             for loaded in range(index):
                 _hand_state(collector, loaded, "load_state_dict", before)
-            return index, reply
-    return None
+            _refuse(index, reply)
+
+
+def _refuse(index: int, error: Exception) -> NoReturn:
+    raise ValueError(f"Worker {index} cannot load its state, so nothing was loaded: {error}") from error
 
 
 def _load_pool(collector: Any, state: Mapping[str, Any]) -> None:
