@@ -20,7 +20,7 @@ from torchrl.data import Bounded
 from torchrl.modules import MLP, ProbabilisticActor, TanhNormal, ValueOperator
 from torchrl.objectives import SACLoss, SoftUpdate
 
-from torchrl_devicefix.placement.devices import wait_for
+from torchrl_devicefix.devices.backends import wait_for
 
 OBSERVATIONS, ACTIONS = 24, 6
 

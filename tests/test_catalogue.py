@@ -5,6 +5,7 @@ import importlib
 import inspect
 import re
 import runpy
+from types import SimpleNamespace
 
 import pytest
 
@@ -12,15 +13,15 @@ import torchrl_devicefix
 from tests.processes import ROOT
 from tests.stock import TESTED_FIXES, stock_torchrl
 from torchrl_devicefix.swap import review
-from torchrl_devicefix.swap.catalogue import AREAS, PACKAGE, all_fixes, area_fixes
+from torchrl_devicefix.swap.catalogue import PACKAGE, all_fixes
 from torchrl_devicefix.swap.overrides import overrides_of
 
 CLASSES = [name for name in torchrl_devicefix.__all__ if name[0].isupper() and "Fix" not in name]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def tool(name):
-    return runpy.run_path(str(ROOT / "tools" / f"{name}.py"))
+GENERATE = SimpleNamespace(**runpy.run_path(str(ROOT / "tools" / "generate.py")))
+SHARED = ("swap", "devices", "workers", "state")  # each may use those before it
 
 
 def upstream_of(cls):
@@ -28,18 +29,13 @@ def upstream_of(cls):
 
 
 def area_of(cls):
-    return max((area for area in AREAS if cls.__module__.startswith(f"{PACKAGE}.{area}.")), key=len)
+    return GENERATE.area_of(cls.__module__)
 
 
-def test_names_are_unique():
-    assert len(all_fixes()) == sum(len(area_fixes(area)) for area in AREAS)
-
-
-def test_the_page_lists_every_fix_with_its_behaviour():
-    catalogue = tool("catalogue")
-    page = catalogue["PAGE"].read_text()
-    assert page == catalogue["render"](page), "run tools/catalogue.py"
-    assert {name for name, text in catalogue["behaviours"](page).items() if text} == set(all_fixes())
+def test_every_fix_is_declared_once_with_its_symptom_and_its_remedy():
+    declared = list(GENERATE.declared_fixes())
+    assert [fix.name for fix in declared] == list(all_fixes()), "run tools/generate.py"
+    assert all(fix.reason and fix.remedy for fix in declared)
 
 
 def test_every_fix_has_a_test_that_stock_fails(pytestconfig):
@@ -50,10 +46,9 @@ def test_every_fix_has_a_test_that_stock_fails(pytestconfig):
 
 
 def test_every_wrapped_method_was_reviewed_and_every_override_has_its_fix():
-    accept = tool("accept_upstream")
-    for fix in filter(accept["load"], all_fixes().values()):
-        labels = {review.label(*target) for target in accept["targets"](fix)}
-        assert labels <= set(review.reviewed()), "run tools/accept_upstream.py"
+    for fix in filter(GENERATE.load, all_fixes().values()):
+        labels = {review.label(*target) for target in GENERATE.targets(fix)}
+        assert labels <= set(review.reviewed()), "run tools/generate.py"
         assert overrides_of[fix.name] or fix.during_import, f"{fix.name} overrides nothing"
     assert {name for name, overrides in overrides_of.items() if overrides} <= set(all_fixes())
 
@@ -87,15 +82,32 @@ def test_a_drop_in_carries_every_fix_that_its_area_has_for_it(name):
     assert not lacking
 
 
-def test_areas_keep_to_themselves():
-    shared = ("swap", "placement")
-    for area in AREAS:
-        for file in (ROOT / PACKAGE).joinpath(*area.split(".")).glob("*.py"):
-            modules = [
-                node.module for node in ast.walk(ast.parse(file.read_text())) if isinstance(node, ast.ImportFrom)
-            ]
-            for module in filter(lambda module: module.startswith(f"{PACKAGE}."), modules):
-                assert f"{module}.".startswith(tuple(f"{PACKAGE}.{name}." for name in (area, *shared))), (file, module)
+def imported_modules(file):
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+
+
+def test_areas_keep_to_themselves_and_shared_packages_know_no_area():
+    areas = {GENERATE.area_of(fix.source) for fix in all_fixes().values()}
+
+    def owner(module):
+        return max((name for name in (*areas, *SHARED) if f"{module}.".startswith(f"{name}.")), key=len, default=None)
+
+    for file in (ROOT / PACKAGE).rglob("*.py"):
+        if own := owner(".".join(file.relative_to(ROOT / PACKAGE).parts[:-1])):
+            allowed = (own, *SHARED[: SHARED.index(own) if own in SHARED else None])
+            for module in imported_modules(file):
+                if module.partition(".")[0] == PACKAGE:
+                    assert owner(module.removeprefix(f"{PACKAGE}.")) in allowed, (file, module)
+
+
+def test_one_file_names_backends():
+    for file in (ROOT / PACKAGE).rglob("*.py"):
+        if not {"testing", "cli"} & set(file.relative_to(ROOT).parts) and file.name != "backends.py":
+            assert not re.search(r'"(cuda|mps|xpu|npu)"|torch\.(cuda|mps|xpu)|\.is_cuda', file.read_text()), file
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

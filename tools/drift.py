@@ -14,7 +14,7 @@ from importlib import metadata
 from pathlib import Path
 
 import pytest
-from accept_upstream import load, targets
+from generate import load, targets
 
 from torchrl_devicefix import SkippedFixWarning
 from torchrl_devicefix.swap import review

@@ -11,7 +11,8 @@ from .envs.dm_control.drop_ins import DMControlWrapper as DMControlWrapper
 from .envs.llm.kl import KLRewardTransform as KLRewardTransform
 from .envs.llm.kl import RetrieveLogProb as RetrieveLogProb
 from .envs.transforms.cat_frames import CatFrames as CatFrames
-from .envs.transforms.copy_state import copy_env_state as copy_env_state
+from .envs.transforms.counter_and_hash import Hash as Hash
+from .envs.transforms.counter_and_hash import TrajCounter as TrajCounter
 from .envs.transforms.derived_tensors import ActionDiscretizer as ActionDiscretizer
 from .envs.transforms.derived_tensors import RandomTruncationTransform as RandomTruncationTransform
 from .envs.transforms.device_cast import Compose as Compose
@@ -20,8 +21,6 @@ from .envs.transforms.normalization import ActionScaling as ActionScaling
 from .envs.transforms.normalization import ObservationNorm as ObservationNorm
 from .envs.transforms.normalization import RNDTransform as RNDTransform
 from .envs.transforms.rollback import Transform as Transform
-from .envs.transforms.tallies import Hash as Hash
-from .envs.transforms.tallies import TrajCounter as TrajCounter
 from .envs.transforms.time_max_pool import TimeMaxPool as TimeMaxPool
 from .envs.transforms.transformed_env import TransformedEnv as TransformedEnv
 from .envs.transforms.vecnorm import VecNorm as VecNorm
@@ -93,6 +92,7 @@ from .objectives.losses import WorldModelLoss as WorldModelLoss
 from .objectives.updaters import HardUpdate as HardUpdate
 from .objectives.updaters import SoftUpdate as SoftUpdate
 from .objectives.updaters import TargetNetUpdater as TargetNetUpdater
+from .state.statistics.copying import copy_env_state as copy_env_state
 from .swap.switchboard import FixStatus as FixStatus
 from .swap.switchboard import SkippedFixWarning as SkippedFixWarning
 from .swap.switchboard import patch as patch

@@ -87,7 +87,8 @@ def policy_with_a_fixed_scale():
 
 
 def collector_of(env, policy=None, seed=0, kind=Collector, **kwargs):
-    env.set_seed(seed)
+    if seed is not None:
+        env.set_seed(seed)
     return kind(env, policy, **{"frames_per_batch": 8, "auto_register_policy_transforms": False, **kwargs})
 
 

@@ -11,8 +11,8 @@ from torchrl.modules import GRUModule, OrnsteinUhlenbeckProcessModule
 
 from tests.collectors.builders import Drift, assert_same, collector_of, counted, gaussian_policy, linear_policy
 from tests.stock import stock_torchrl
+from torchrl_devicefix.devices.step_mover import StepMover
 from torchrl_devicefix.diagnostics import count_transfers
-from torchrl_devicefix.placement.step_mover import StepMover
 
 OPTIONS = [
     {},

@@ -22,7 +22,7 @@ from tests.collectors.builders import (
 from tests.collectors.test_resume import take
 from tests.collectors.test_weights import constant_policy
 from tests.stock import stock_torchrl
-from torchrl_devicefix.collectors import record as records
+from torchrl_devicefix.state import envelope
 from torchrl_devicefix.testing import late_copies
 
 pytestmark = [pytest.mark.usefixtures("forked"), pytest.mark.filterwarnings("ignore")]
@@ -35,7 +35,8 @@ def running(kind, make_env, policy, seed=0, **options):
     envs = make_env if issubclass(kind, AsyncCollector) else [make_env] * 2
     collector = kind(envs, policy, **{"frames_per_batch": 8, **options})
     try:
-        collector.set_seed(seed)
+        if seed is not None:
+            collector.set_seed(seed)
         yield collector
     finally:
         collector.shutdown()
@@ -151,7 +152,7 @@ def test_a_resumed_synchronous_collector_is_the_same_run(make_env, make_policy):
         batches = iter(first)
         take(batches)
         state, expected = through_a_file(first.state_dict()), take(batches, 3)
-    with running(MultiSyncCollector, make_env, make_policy(), seed=1) as resumed:
+    with running(MultiSyncCollector, make_env, make_policy(), seed=None) as resumed:
         resumed.load_state_dict(state)
         assert_same(take(resumed, 3), expected, ignore=IDS)
         assert resumed.stats()["frames"] == 40
@@ -162,7 +163,7 @@ def test_trajectories_that_the_main_process_holds_are_resumed_whole():
     with running(MultiSyncCollector, counted, None, **options) as first:
         take(first)
         state = through_a_file(first.state_dict())
-    with running(MultiSyncCollector, counted, None, seed=1, **options) as resumed:
+    with running(MultiSyncCollector, counted, None, seed=None, **options) as resumed:
         resumed.load_state_dict(state)
         for trajectory in take(resumed, 4):
             assert trajectory["step_count"].flatten().tolist() == list(range(len(trajectory)))
@@ -176,7 +177,7 @@ def test_a_state_that_does_not_fit_leaves_the_workers_running():
         state = collector.state_dict()
         state["worker1"]["policy_state_dict"]["module.weight"] = torch.ones(3, 3)
         state["worker0"]["frames"] = state["frames"] = 800
-        with pytest.raises(ValueError, match=r"Worker 1 cannot load its state(.|\n)*size mismatch"):
+        with pytest.raises(ValueError, match=r"Worker 1 of(.|\n)*size mismatch"):
             collector.load_state_dict(state)
         with pytest.raises(KeyError, match="lacks 'worker1'"):
             collector.load_state_dict({key: value for key, value in state.items() if key != "worker1"})
@@ -210,9 +211,9 @@ def test_weights_that_fit_the_workers_but_not_the_main_process_load_nowhere():
     policy = constant_policy(0.25)
     with running(MultiSyncCollector, counted, constant_policy(0.5)) as other:
         state = other.state_dict()
-    record = records.read(state)
+    record = envelope.read_record(state, "collector")
     record["original_policy"] = {**constant_policy(0.5).state_dict(), "stray": torch.zeros(1)}
-    records.write(state, record)
+    state[envelope.KEY] = envelope.seal(record)
     with running(MultiSyncCollector, counted, policy) as collector:
         with pytest.raises(RuntimeError, match="stray"):
             collector.load_state_dict(state)
@@ -228,7 +229,7 @@ def test_one_workers_bad_state_ends_no_episode_that_could_not_be_restored():
             next(batches)
             if with_a_failed_load:
                 state["worker1"]["policy_state_dict"].popitem()
-                with pytest.raises(ValueError, match="Worker 1 cannot load"):
+                with pytest.raises(ValueError, match="Worker 1 of"):
                     collector.load_state_dict(state)
             return take(batches)
 

@@ -22,7 +22,7 @@ from tests.collectors.builders import (
     policy_with_a_fixed_scale,
 )
 from tests.stock import stock_torchrl
-from torchrl_devicefix.placement.step_mover import StepMover
+from torchrl_devicefix.devices.step_mover import StepMover
 from torchrl_devicefix.testing import late_copies, no_float64
 
 ARGUMENTS = ("policy_device", "env_device", "storing_device", "device")

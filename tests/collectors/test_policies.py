@@ -73,7 +73,7 @@ def test_consistent_dropout_resumes_although_its_mask_has_another_name():
         env = SerialEnv(2, counted).append_transform(dropout.make_tensordict_primer())
         return collector_of(env, TensorDictSequential(dropout, linear_policy()), seed), dropout.in_keys[1]
 
-    (first, old), (resumed, new) = make(0), make(1)
+    (first, old), (resumed, new) = make(0), make(None)
     batches = iter(first)
     take(batches, 1)
     state, expected = through_a_file(first.state_dict()), take(batches)

@@ -40,7 +40,7 @@ def take(collector, count=2):
 
 
 def check_resumes(make, make_resumed=None):
-    """``make`` takes a seed. The resumed collector is built from another, so only the state can make it agree."""
+    """``make`` takes a seed. The resumed collector is given none, so only the state can make it agree."""
     torch.manual_seed(0)
     first = make(0)
     batches = iter(first)
@@ -49,7 +49,7 @@ def check_resumes(make, make_resumed=None):
     expected = take(batches, 3)
     first.shutdown()
     torch.manual_seed(1)
-    resumed = (make_resumed or make)(1)
+    resumed = (make_resumed or make)(None)
     resumed.load_state_dict(state)
     try:
         assert_same(take(resumed, 3), expected)
@@ -135,7 +135,7 @@ def test_a_state_from_another_device(sim, env):
 @pytest.mark.parametrize("env", ["single", "serial", "stacked over parallel"])
 def test_a_state_saved_after_the_last_batch_closed_the_env(env):
     def make(seed, frames):
-        torch.manual_seed(seed)
+        torch.manual_seed(seed is None)
         return collector_of(STACKED_ENVS[env](), gaussian_policy(4), seed, total_frames=frames)
 
     expected = list(make(0, 16))[1:]
@@ -143,7 +143,7 @@ def test_a_state_saved_after_the_last_batch_closed_the_env(env):
     list(short)
     state = short.state_dict()
     assert short.env.is_closed
-    resumed = make(1, 16)
+    resumed = make(None, 16)
     resumed.load_state_dict(state)
     assert_same(list(resumed), expected)
 
@@ -165,7 +165,7 @@ def test_any_sequence_of_saves_and_loads_stays_on_the_run(operations):
         elif operation == "save":
             saved = collector.state_dict(), position
         else:
-            collector = collector if operation == "roll back" else make(1)
+            collector = collector if operation == "roll back" else make(None)
             collector.load_state_dict(saved[0])
             position = saved[1]
 
@@ -215,7 +215,7 @@ def test_stock_and_the_plugin_load_each_others_state():
 
 
 def state_of(env, policy):
-    collector = collector_of(env, policy, seed=5)
+    collector = collector_of(env, policy)
     take(collector)
     return collector.state_dict()
 
@@ -237,11 +237,15 @@ DAMAGE = {
     "no counter": (without("frames"), KeyError, "lacks 'frames'"),
     "no policy": (without("policy_state_dict"), KeyError, "lacks 'policy_state_dict'"),
     "cut short": (lambda state: with_entry(data=state["devicefix"]["data"][:-9])(state), ValueError, "truncated"),
-    "newer": (with_entry(version=2), ValueError, "format version 2"),
+    "newer": (with_entry(version=3), ValueError, "format version 3"),
     "no dict": (lambda state: [state], TypeError, "got a list"),
     "other policy": (lambda _: state_of(SerialEnv(2, stacked), gaussian_policy(4)), RuntimeError, "Missing key"),
-    "other batch": (lambda _: state_of(SerialEnv(3, stacked), None) | {"policy_state_dict": {}}, ValueError, "fit"),
-    "other nesting": (lambda _: state_of(stacked(SerialEnv(2, Drift)), linear_policy(4)), ValueError, "Transformed"),
+    "other batch": (lambda _: state_of(SerialEnv(1, stacked), linear_policy(4)), ValueError, "fit"),
+    "other nesting": (
+        lambda _: state_of(stacked(SerialEnv(3, Drift)).append_transform(VecNormV2(["observation"])), linear_policy(4)),
+        ValueError,
+        "does not fit this env",
+    ),
     "other stacks": (longer_stacks, (RuntimeError, ValueError), "shape|size"),
 }
 
@@ -284,4 +288,4 @@ def test_a_simulation_state_of_arbitrary_objects_is_left_out_with_a_warning():
 
 
 def test_a_policy_with_a_generator_of_its_own():
-    check_resumes(lambda seed: collector_of(stacked(), gaussian_policy(4, generator=seed), seed))
+    check_resumes(lambda seed: collector_of(stacked(), gaussian_policy(4, generator=int(seed is None)), seed))

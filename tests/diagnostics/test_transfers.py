@@ -9,8 +9,8 @@ from tensordict import TensorDict
 from torch import nn
 from torchrl.data import Bounded
 
+from torchrl_devicefix.devices.backends import wait_for
 from torchrl_devicefix.diagnostics import count_transfers
-from torchrl_devicefix.placement.devices import wait_for
 
 
 def counts(report):

@@ -182,9 +182,16 @@ def test_drop_ins_anneal_with_the_swap_off(kind):
     assert buffer(module).item() == on_schedule(1000, 10**9)
 
 
-def test_a_step_inside_a_compiled_function_keeps_to_the_schedule():
-    module = make("EGreedy", 10**8)
-    compiled = torch.compile(lambda: module.step(2), backend="eager")
-    for _ in range(20):
-        compiled()
-    assert module.eps.item() == on_schedule(40, 10**8)
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_a_step_inside_one_compiled_graph_keeps_to_the_schedule(backend):
+    def anneal(module):
+        module.step(2)
+        return module.eps + 0
+
+    compiled, first, second = (
+        torch.compile(anneal, backend=backend, fullgraph=True),
+        *(make("EGreedy", 10**8) for _ in "ab"),
+    )
+    values = [compiled(module).item() for module in [first] * 20 + [second] * 10]
+    assert (values[19], values[-1]) == (on_schedule(40, 10**8), on_schedule(20, 10**8))
+    assert first.eps.item() == values[19]

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from torchrl_devicefix.swap import StandIn, adds, fix, fix_function
-from torchrl_devicefix.swap.fast_paths import stand_ins_of
+from torchrl_devicefix.swap.gate import stand_ins_of
 from torchrl_devicefix.swap.overrides import overrides_of
 
 

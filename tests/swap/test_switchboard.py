@@ -9,7 +9,7 @@ import torchrl_devicefix
 from tests.stock import stock_torchrl
 from torchrl_devicefix import SkippedFixWarning, patch, status, unpatch
 from torchrl_devicefix.swap import StandIn, review, switchboard
-from torchrl_devicefix.swap.fast_paths import stand_ins_of
+from torchrl_devicefix.swap.gate import stand_ins_of
 
 
 def row(name):

@@ -15,7 +15,9 @@ ATTEMPT = """
 def test_importing_registers_nothing_and_registering_late_is_explained():
     code = f"""
         import torch
-        from torchrl_devicefix.testing import late_copies, no_float64, simulated_device
+        from torchrl_devicefix.testing import late_copies
+        from torchrl_devicefix.testing import no_float64
+        from torchrl_devicefix.testing import simulated_device
         assert not hasattr(torch, "sim") and torch.Generator is torch._C.Generator
         torch.ones((), requires_grad=True).backward()
         {ATTEMPT}

@@ -54,7 +54,7 @@ def _common(env, policy, loss, frames, device, seed, **collector_options):
 
 
 def algorithm_trainer(name, frames=16, device="cpu", seed=0, **options):
-    torch.manual_seed(seed)
+    torch.manual_seed(99 if seed is None else seed)
     env, policy, own = make_env(), gaussian_policy(4, spec=SPEC), {"replay_buffer": replay_buffer()}
     if name == "DQN":
         actor = QValueActor(torch.nn.Linear(4, 2), in_keys=["observation"], spec=CHOICE)
@@ -93,7 +93,7 @@ def algorithm_trainer(name, frames=16, device="cpu", seed=0, **options):
 
 def plain_trainer(frames=16, device="cpu", seed=0, kind=Trainer, buffer=None, collector=None, **options):
     """Its collector falls behind the learner if it has a copy, and its hooks count, unregistered."""
-    torch.manual_seed(seed)
+    torch.manual_seed(99 if seed is None else seed)
     policy = gaussian_policy(4, spec=SPEC)
     loss = objectives.SACLoss(policy, critic("action"), action_spec=SPEC)
     common = _common(make_env(), policy, loss, frames, device, seed, init_random_frames=8, **(collector or {}))

@@ -40,7 +40,7 @@ def in_formats(*formats):
 def check_resumes(make, options, file, make_resumed=None):
     expected = trained(make(frames=32))
     make(frames=16, save_trainer_file=file, **options()).train()
-    resumed = (make_resumed or make)(frames=32, seed=1, **options()).load_from_file(file)
+    resumed = (make_resumed or make)(frames=32, seed=None, **options()).load_from_file(file)
     assert_same_weights(trained(resumed), expected)
     return resumed
 
@@ -206,7 +206,7 @@ def test_a_checkpoint_before_the_first_write(tmp_path):
     trainer = plain_trainer(save_trainer_file=tmp_path / "run", checkpoint=Checkpoint())
     trainer.save_trainer(force_save=True)
     expected = trained(plain_trainer())
-    assert_same_weights(trained(plain_trainer(seed=1).load_from_file(tmp_path / "run")), expected)
+    assert_same_weights(trained(plain_trainer(seed=None).load_from_file(tmp_path / "run")), expected)
 
 
 @pytest.mark.fixes("trainers.components", raises=RuntimeError, match="CUDA is unavailable")

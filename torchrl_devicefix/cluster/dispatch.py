@@ -9,24 +9,17 @@ from typing import Any
 
 import cloudpickle
 
-import torchrl_devicefix
 from torchrl_devicefix.cluster import arrival
+from torchrl_devicefix.swap.catalogue import VERSION
+from torchrl_devicefix.swap.steering import OnUnpickle
 from torchrl_devicefix.swap.switchboard import selection
 
 cloudpickle.register_pickle_by_value(arrival)
 
 
-class _OnUnpickle:
-    def __init__(self, function: Callable[..., object], *arguments: Any) -> None:
-        self._call = (function, arguments)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self._call
-
-
 def pickled_call(function: Callable[..., object], *arguments: Any) -> bytes:
     """Bytes that ``pickle.loads`` turns into a call of a function of ``arrival``, for this process's fixes."""
-    return cloudpickle.dumps(_OnUnpickle(function, torchrl_devicefix.__version__, selection(), *arguments))
+    return cloudpickle.dumps(OnUnpickle(function, VERSION, selection(), *arguments))
 
 
 class AfterFixes:
@@ -36,7 +29,7 @@ class AfterFixes:
         self._value, self._report = value, (report_to, rank)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        take_fixes = _OnUnpickle(pickle.loads, pickled_call(arrival.take_fixes_or_stop, *self._report))
+        take_fixes = OnUnpickle(pickle.loads, pickled_call(arrival.take_fixes_or_stop, *self._report))
         return operator.getitem, ((take_fixes, self._value), 1)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -46,10 +39,9 @@ class AfterFixes:
 
 def refusal(owner: object, problems: Mapping[str, str]) -> RuntimeError:
     """The error for workers, by name, that run without the driver's fixes."""
-    version = torchrl_devicefix.__version__
     listed = "".join(f"\n  {name} {problem}" for name, problem in problems.items())
     return RuntimeError(
-        f"{type(owner).__name__} cannot give every worker the fixes of torchrl_devicefix {version}:{listed}\n"
-        f"Install version {version} on every node, or call torchrl_devicefix.patch(skip='cluster') first to run "
+        f"{type(owner).__name__} cannot give every worker the fixes of torchrl_devicefix {VERSION}:{listed}\n"
+        f"Install version {VERSION} on every node, or call torchrl_devicefix.patch(skip='cluster') first to run "
         "the workers as they are."
     )

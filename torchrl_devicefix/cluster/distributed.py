@@ -17,9 +17,15 @@ from torch.distributed import rpc
 
 from torchrl_devicefix.cluster import arrival
 from torchrl_devicefix.cluster.dispatch import AfterFixes, pickled_call, refusal
-from torchrl_devicefix.swap import Upstream, fix
+from torchrl_devicefix.swap import Fix, Upstream, fix
 
-FIX = "cluster.distributed"
+FIX = Fix(
+    "cluster.distributed",
+    "The submitit jobs of the torch.distributed collectors start in fresh interpreters and run without the fixes.",
+    remedy="They get the driver's selection. One without the package is named before collection starts.",
+    after="torchrl.collectors.distributed",
+    carrier=True,
+)
 _POLL_SECONDS = 0.1
 _ANSWER_SECONDS = 600  # for a worker that is known to be running
 _ROLL_CALL = "_devicefix_store"  # on the collector, only while it launches its jobs

@@ -9,9 +9,15 @@ import torchrl.collectors.distributed as stock
 
 from torchrl_devicefix.cluster.arrival import REFUSAL
 from torchrl_devicefix.cluster.dispatch import AfterFixes, refusal
-from torchrl_devicefix.swap import Upstream, fix
+from torchrl_devicefix.swap import Fix, Upstream, fix
 
-FIX = "cluster.ray"
+FIX = Fix(
+    "cluster.ray",
+    "The actors of RayCollector and RayEvalWorker start in fresh interpreters and run without the fixes.",
+    remedy="They get the driver's selection. One without the package is named before collection starts.",
+    after="torchrl.collectors.distributed",
+    carrier=True,
+)
 
 
 def _problems(actors: dict[str, Any]) -> dict[str, str]:

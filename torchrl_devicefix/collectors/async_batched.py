@@ -7,9 +7,15 @@ from typing import Any
 from torchrl import collectors as stock
 
 from torchrl_devicefix.collectors.weights import BaseCollectorWeights
-from torchrl_devicefix.placement.devices import is_accelerator
-from torchrl_devicefix.placement.whereabouts import spec_devices, weights_device
-from torchrl_devicefix.swap import adds
+from torchrl_devicefix.devices.backends import is_accelerator
+from torchrl_devicefix.devices.location import spec_devices, weights_device
+from torchrl_devicefix.swap import Fix, adds
+
+FIX = Fix(
+    "collectors.async_batched",
+    "AsyncBatchedCollector mixes devices unless it is told where both the policy and the envs are.",
+    remedy="It finds both.",
+)
 
 
 def _pool(collector: Any) -> Any:
@@ -36,4 +42,4 @@ def _take_pool(collector: Any, pool: Any) -> None:
 class AsyncBatchedCollector(stock.AsyncBatchedCollector, BaseCollectorWeights):
     """A ``torchrl.collectors.AsyncBatchedCollector`` whose policy and envs may be apart with no device arguments."""
 
-    _env_pool = adds("collectors.async_batched")(property(_pool, _take_pool))  # type: ignore[type-var]
+    _env_pool = adds(FIX)(property(_pool, _take_pool))  # type: ignore[type-var]

@@ -13,12 +13,22 @@ from torchrl.envs.common import _do_nothing
 from torchrl.modules import RandomPolicy
 
 from torchrl_devicefix.collectors.lazy_policy import shape_before_copying
-from torchrl_devicefix.placement.devices import CPU, is_accelerator
-from torchrl_devicefix.placement.shadowing import shadowed
-from torchrl_devicefix.placement.specs import follow
-from torchrl_devicefix.placement.whereabouts import devices_in, spec_devices, wait_for_copies, weights_device
-from torchrl_devicefix.swap import Upstream, adds, fix
+from torchrl_devicefix.devices.backends import CPU, is_accelerator, torchrl_waits_for, wait_for_copies
+from torchrl_devicefix.devices.location import devices_in, spec_devices, weights_device
+from torchrl_devicefix.devices.specs import follow
+from torchrl_devicefix.swap import Fix, Upstream, adds, fix
+from torchrl_devicefix.swap.steering import shadowed
 
+WAITS = Fix(
+    "collectors.waits",
+    "A collector refuses accelerators other than CUDA, MPS and NPU, and lets an env read an action in flight.",
+    remedy="It takes any accelerator, and waits for each copy before it is read.",
+)
+PLACEMENT = Fix(
+    "collectors.placement",
+    "A collector ignores where the policy's weights are, and fails when the policy and the env are apart.",
+    remedy="Every placement of policy, env and storage gives the all-CPU run's data.",
+)
 TRAJ_IDS = ("collector", "traj_ids")
 
 
@@ -44,17 +54,17 @@ class CollectorDevices(Collector):
     _cast_to_env_device: bool
     _policy_output_keys: Any
 
-    _sync_policy = adds("collectors.waits")(_waiter("_sync_policy", "policy_device"))  # type: ignore[type-var]
-    _sync_env = adds("collectors.waits")(_waiter("_sync_env", "env_device"))  # type: ignore[type-var]
-    _sync_storage = adds("collectors.waits")(_waiter("_sync_storage", "storing_device"))  # type: ignore[type-var]
+    _sync_policy = adds(WAITS)(_waiter("_sync_policy", "policy_device"))  # type: ignore[type-var]
+    _sync_env = adds(WAITS)(_waiter("_sync_env", "env_device"))  # type: ignore[type-var]
+    _sync_storage = adds(WAITS)(_waiter("_sync_storage", "storing_device"))  # type: ignore[type-var]
 
-    @fix("collectors.waits")
+    @fix(WAITS)
     def _get_sync_fn(self, upstream: Upstream, device: torch.device | None) -> Callable[[], None]:
-        if device is None or device.type in ("cpu", "cuda", "mps", "npu"):
+        if device is None or device.type == "cpu" or torchrl_waits_for(device, in_collectors=True):
             return upstream(device)
         return torch.get_device_module(device).synchronize if is_accelerator(device) else _do_nothing
 
-    @fix("collectors.placement")
+    @fix(PLACEMENT)
     def _setup_policy_and_weights(self, upstream: Upstream, policy: Any) -> None:
         shape_before_copying(policy, self.env, self.policy_device, self.trust_policy)
         upstream(policy)
@@ -62,7 +72,7 @@ class CollectorDevices(Collector):
         if is_a_copy and self.policy_device is not None and isinstance(self.policy, torch.nn.Module):
             _bring_specs_along(self.policy, self.policy_device)
 
-    @fix("collectors.placement")
+    @fix(PLACEMENT)
     def _apply_env_device(self, upstream: Upstream) -> None:
         # This runs after the policy is set up, so an inferred device never makes the collector copy the policy.
         upstream()
@@ -82,7 +92,7 @@ class CollectorDevices(Collector):
         if self.policy_device is not None and self.policy_device != self.env_device:
             self._cast_to_policy_device = self._cast_to_env_device = True
 
-    @fix("collectors.placement")
+    @fix(PLACEMENT)
     def _maybe_make_final_rollout(self, upstream: Upstream, make_rollout: bool) -> None:
         upstream(make_rollout)
         declared = [unravel_key(key) for key in getattr(self._wrapped_policy_uncompiled, "out_keys", None) or ()]
@@ -90,7 +100,7 @@ class CollectorDevices(Collector):
         if make_rollout and self.storing_device is None:
             _place_buffer_entries(self)
 
-    @fix("collectors.placement")
+    @fix(PLACEMENT)
     def rollout(self, upstream: Upstream) -> TensorDictBase:
         if not (spreads_entries(self) and self._should_use_random_frames()):
             return upstream()
@@ -99,7 +109,7 @@ class CollectorDevices(Collector):
         with shadowed(self.env, rand_action=lambda data: draw(data).clear_device_()):
             return upstream()
 
-    @fix("collectors.placement")
+    @fix(PLACEMENT)
     def _postproc(self, upstream: Upstream, tensordict_out: TensorDictBase) -> TensorDictBase:
         if spreads_entries(self) and isinstance(tensordict_out, LazyStackedTensorDict):
             # A policy's nested outputs name its device in some steps only, and a lazy stack wants them all alike.

@@ -14,7 +14,7 @@ from torchrl_devicefix.collectors.multi_devices import (
     MultiCollectorDevices,
     MultiSyncCollectorDevices,
 )
-from torchrl_devicefix.collectors.multi_resume import MultiCollectorResume, MultiSyncCollectorResume, WorkerResume
+from torchrl_devicefix.collectors.multi_resume import MultiCollectorResume, MultiSyncCollectorResume
 from torchrl_devicefix.collectors.resume import CollectorResume
 from torchrl_devicefix.collectors.weights import BaseCollectorWeights, CollectorWeights
 
@@ -56,7 +56,6 @@ class _ChoosesSync(_MultiCollectorMeta):
 
 class Collector(
     CollectorResume,
-    WorkerResume,
     CollectorFastRollout,
     CollectorDevices,
     CollectorWeights,

@@ -7,24 +7,38 @@ from typing import Any
 
 import torch
 from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase
-from torchrl import _utils
 from torchrl.collectors import Collector
 from torchrl.envs.utils import set_exploration_type
 
 from torchrl_devicefix.collectors.devices import spreads_entries
 from torchrl_devicefix.collectors.resume import finish_loading
-from torchrl_devicefix.placement.devices import CPU
-from torchrl_devicefix.placement.step_mover import StepMover
-from torchrl_devicefix.swap import StandIn, Upstream, fix
+from torchrl_devicefix.devices.backends import CPU, stages_uploads
+from torchrl_devicefix.devices.step_mover import StepMover
+from torchrl_devicefix.swap import Fix, StandIn, Upstream, fix
 
-FIX = "collectors.fast_rollout"
-_ROLLOUT = StandIn(FIX, Collector, "rollout", "_update_traj_ids")
+FIX = Fix(
+    "collectors.fast_rollout",
+    "A collector spends much of a step on bookkeeping, and copies each entry to the policy's device by itself.",
+    remedy="It has a leaner loop and packs its copies, with the same results.",
+)
+
+
+def _has_rare_options(collector: Any) -> str | None:
+    if collector.replay_buffer is not None and not (collector._ignore_rb or collector.extend_buffer):
+        return "the collector writes each step to its buffer"
+    for option in ("interruptor", "compiled_policy", "cudagraphed_policy", "no_cuda_sync"):
+        if getattr(collector, option):
+            return f"the collector has {option}"
+    return None if type(collector._carrier) is TensorDict else "the env's data is not a plain TensorDict"
+
+
+_ROLLOUT = StandIn(FIX, Collector, "rollout", "_update_traj_ids", unless=_has_rare_options)
 
 
 class CollectorFastRollout(Collector):
     @fix(FIX)
     def rollout(self, upstream: Upstream) -> TensorDictBase:
-        if not _has_common_options(self):
+        if not _ROLLOUT.holds(self):
             return upstream()
         finish_loading(self)
         with torch.no_grad():
@@ -36,19 +50,6 @@ class CollectorFastRollout(Collector):
             with set_exploration_type(self.exploration_type):
                 steps = _collect(self)
             return self._maybe_set_truncated(_stack(self, steps))
-
-
-def _has_common_options(collector: Any) -> bool:
-    writes_each_step = collector.replay_buffer is not None and not (collector._ignore_rb or collector.extend_buffer)
-    return _ROLLOUT.holds(collector) and not (
-        writes_each_step
-        or collector.interruptor is not None
-        or collector.compiled_policy
-        or collector.cudagraphed_policy
-        or collector.no_cuda_sync
-        or _utils._PROFILING_ENABLED
-        or type(collector._carrier) is not TensorDict
-    )
 
 
 def _collect(collector: Any) -> list[TensorDictBase]:
@@ -90,7 +91,7 @@ def _act(collector: Any, carrier: TensorDictBase, mover: StepMover) -> None:
     inputs = carrier
     if device is not None and collector._cast_to_policy_device:
         # The action's way back to a host env waits for the upload too.
-        inputs = mover.move(carrier, device, wait=collector.env_device != CPU and device.type != "cuda")
+        inputs = mover.move(carrier, device, wait=collector.env_device != CPU and not stages_uploads(device))
     with collector._weight_update_lock:
         outputs = collector._wrapped_policy(inputs)
     if outputs is not carrier:

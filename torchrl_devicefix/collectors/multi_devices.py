@@ -13,13 +13,17 @@ import torch
 from tensordict import TensorDictBase
 from torchrl.collectors import MultiAsyncCollector, MultiCollector, MultiSyncCollector
 
-from torchrl_devicefix.placement.devices import CPU, is_accelerator
-from torchrl_devicefix.placement.shadowing import shadowed
-from torchrl_devicefix.placement.specs import follow
-from torchrl_devicefix.placement.whereabouts import devices_in, weights_device
-from torchrl_devicefix.swap import Upstream, fix
+from torchrl_devicefix.devices.backends import CPU, is_process_private
+from torchrl_devicefix.devices.location import devices_in, weights_device
+from torchrl_devicefix.devices.specs import follow
+from torchrl_devicefix.swap import Fix, Upstream, fix
+from torchrl_devicefix.swap.steering import shadowed
 
-FIX = "collectors.workers"
+FIX = Fix(
+    "collectors.workers",
+    "A multi-process collector cannot store on an accelerator other than CUDA, nor find its policy there.",
+    remedy="It does both.",
+)
 _OUTSIDE_THE_WEIGHTS = ("_spec", "spec", "non_trivial", "distribution_kwargs")
 
 
@@ -29,11 +33,11 @@ class MultiCollectorDevices(MultiCollector):
     @fix(FIX)
     def _run_processes(self, upstream: Upstream) -> None:
         # Such weights reach the workers through the host, so the workers cannot tell where they belong.
-        if _is_private(home := weights_device(self.policy)):
+        if is_process_private(home := weights_device(self.policy)):
             self.policy_device = tuple(device or home for device in self.policy_device)
         stores = []
         for store, *others in zip(self.storing_device, self.policy_device, self.env_device, strict=True):
-            stores.append(CPU if any(map(_is_private, others if store is None else [store])) else store)
+            stores.append(CPU if any(map(is_process_private, others if store is None else [store])) else store)
         with shadowed(self, storing_device=tuple(stores)), _specs_on_the_host(self.policy):
             upstream()
 
@@ -53,7 +57,7 @@ class MultiSyncCollectorDevices(MultiSyncCollector):
     def iterator(self, upstream: Upstream) -> Iterator[TensorDictBase]:
         device, *others = set(self.storing_device)
         # Batches from different devices meet on the CPU.
-        return upstream() if others or not _is_private(device) else _moved_batches(self, upstream(), device)
+        return upstream() if others or not is_process_private(device) else _moved_batches(self, upstream(), device)
 
 
 class MultiAsyncCollectorDevices(MultiAsyncCollector):
@@ -61,15 +65,11 @@ class MultiAsyncCollectorDevices(MultiAsyncCollector):
     def _get_from_queue(self, upstream: Upstream, timeout: float | None = None) -> tuple[int, int, TensorDictBase]:
         worker, count, batch = upstream(timeout=timeout)
         device = self.storing_device[worker]
-        if batch is not None and _is_private(device):
+        if batch is not None and is_process_private(device):
             batch = batch.to(device, non_blocking=False)
         elif batch is not None and device is None and None in self._postproc_per_device:
             self._postproc_per_device.setdefault(batch.device, self._postproc_per_device[None])
         return worker, count, batch
-
-
-def _is_private(device: torch.device | None) -> bool:
-    return device is not None and is_accelerator(device) and device.type != "cuda"
 
 
 @contextlib.contextmanager
@@ -78,7 +78,7 @@ def _specs_on_the_host(policy: object) -> Iterator[None]:
     with contextlib.ExitStack() as undo:
         for part in policy.modules() if isinstance(policy, torch.nn.Module) else ():
             held = {name: vars(part)[name] for name in _OUTSIDE_THE_WEIGHTS if name in vars(part)}
-            hosted = follow(held, lambda probe: probe.cpu() if _is_private(probe.device) else probe)
+            hosted = follow(held, lambda probe: probe.cpu() if is_process_private(probe.device) else probe)
             if hosted is not held:
                 undo.enter_context(shadowed(part, **hosted))
         yield

@@ -10,11 +10,15 @@ from tensordict import TensorDict, TensorDictBase
 from torchrl.collectors import BaseCollector, Collector, VanillaWeightUpdater
 from torchrl.weight_update import MultiProcessWeightSyncScheme, SharedMemWeightSyncScheme
 
-from torchrl_devicefix.placement.devices import CPU, is_accelerator
-from torchrl_devicefix.placement.whereabouts import devices_in
-from torchrl_devicefix.swap import Upstream, fix
+from torchrl_devicefix.devices.backends import CPU, is_process_private
+from torchrl_devicefix.devices.location import devices_in
+from torchrl_devicefix.swap import Fix, Upstream, fix
 
-FIX = "collectors.weights"
+FIX = Fix(
+    "collectors.weights",
+    "update_policy_weights_ fails on a module or a dict, and ignores weights_dict.",
+    remedy="It takes all that its docstring lists, from any device.",
+)
 
 
 class BaseCollectorWeights(BaseCollector):
@@ -115,7 +119,7 @@ def _leaves(weights: Mapping[Any, Any], prefix: tuple[str, ...]) -> Any:
 
 def _ready_to_share(weights: Any) -> Any:
     """Upstream copies these into shared memory without blocking, and waits for CUDA alone."""
-    if isinstance(weights, TensorDictBase) and any(is_accelerator(d) and d.type != "cuda" for d in devices_in(weights)):
+    if isinstance(weights, TensorDictBase) and any(map(is_process_private, devices_in(weights))):
         return weights.to(CPU, non_blocking=False)
     return weights
 

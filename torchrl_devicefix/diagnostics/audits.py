@@ -13,7 +13,7 @@ from tensordict.nn import TensorDictParams
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from torchrl_devicefix.diagnostics.homes import ANYWHERE, Home, home_of
+from torchrl_devicefix.diagnostics.expected_devices import ANYWHERE, Home, home_of
 from torchrl_devicefix.diagnostics.inventory import Node, instance_of, walk
 from torchrl_devicefix.diagnostics.tables import counted, table
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torchrl_devicefix.placement.devices import CPU, is_accelerator
+from torchrl_devicefix.devices.backends import CPU, is_accelerator
 
 
 class Traffic(NamedTuple):

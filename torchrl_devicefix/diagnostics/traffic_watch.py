@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from torchrl_devicefix.devices.backends import IN_TREE, out_of_tree_name
 from torchrl_devicefix.diagnostics.traffic import NOTHING, RULES, WAIT, Traffic, as_tensor
 
 Listener = Callable[[Traffic], None]
@@ -87,7 +88,7 @@ def _register_kernels() -> tuple[torch.library.Library, ...]:
 
 def _watch_python_calls() -> None:
     """Explicit waits are no operators, a backend may yet be registered, and a thread does not inherit the key."""
-    for name in ("accelerator", "cuda", "mps", "xpu", torch._C._get_privateuse1_backend_name()):
+    for name in ("accelerator", *IN_TREE, out_of_tree_name()):
         _watch_waits_of(getattr(torch, name, None))
     _replace(torch, "_register_device_module", _with_waits_watched)
     _replace(threading.Thread, "_bootstrap_inner", _with_key_on)

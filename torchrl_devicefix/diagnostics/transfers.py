@@ -22,7 +22,7 @@ _CARRIERS = (
     "torch/",
     "tensordict/",
     "torchrl_devicefix/diagnostics/",
-    "torchrl_devicefix/placement/",
+    "torchrl_devicefix/devices/",
     "torchrl_devicefix/swap/",
     "torchrl_devicefix/testing/simulator/",
 )

@@ -8,29 +8,35 @@ import torch
 from tensordict import TensorDictBase
 from torchrl.envs import batched_envs
 
+from torchrl_devicefix.devices.backends import CPU, is_accelerator, torchrl_waits_for
 from torchrl_devicefix.envs.rollouts import EnvRollouts
-from torchrl_devicefix.placement.devices import CPU, is_accelerator
-from torchrl_devicefix.swap import Upstream, fix
+from torchrl_devicefix.swap import Fix, Upstream, fix
+
+FIX = Fix(
+    "envs.batched",
+    "A batched env hands workers data that is on another device, or still in flight.",
+    remedy="Each worker gets its data on its own device, after the copy has ended.",
+)
 
 
 class BatchedEnvBase(batched_envs.BatchedEnvBase, EnvRollouts):
-    @fix("envs.batched")
+    @fix(FIX)
     def non_blocking(self, upstream: Upstream) -> bool:
         if not upstream():
             return False
         accelerators = [device for device in _devices_in_use(self) if is_accelerator(device)]
         # These are the only copies that upstream waits for.
-        return not accelerators or (bool(self._use_buffers) and all(d.type in ("cuda", "mps") for d in accelerators))
+        return not accelerators or (bool(self._use_buffers) and all(map(torchrl_waits_for, accelerators)))
 
 
 class SerialEnv(batched_envs.SerialEnv, BatchedEnvBase):
     """A ``SerialEnv`` that hands each worker its data on the worker's own device."""
 
-    @fix("envs.batched")
+    @fix(FIX)
     def _step(self, upstream: Upstream, tensordict: TensorDictBase) -> TensorDictBase:
         return upstream(_for_serial_workers(self, tensordict))
 
-    @fix("envs.batched")
+    @fix(FIX)
     def _reset(self, upstream: Upstream, tensordict: TensorDictBase | None, **kwargs: Any) -> TensorDictBase:
         return upstream(_for_serial_workers(self, tensordict), **kwargs)
 
@@ -38,11 +44,11 @@ class SerialEnv(batched_envs.SerialEnv, BatchedEnvBase):
 class ParallelEnv(batched_envs.ParallelEnv, BatchedEnvBase):
     """A ``ParallelEnv`` that hands each worker its data on the worker's own device."""
 
-    @fix("envs.batched")
+    @fix(FIX)
     def _step_no_buffers(self, upstream: Upstream, tensordict: TensorDictBase) -> TensorDictBase:
         return upstream(_for_workers(self, tensordict))
 
-    @fix("envs.batched")
+    @fix(FIX)
     def _reset_no_buffers(self, upstream: Upstream, tensordict: TensorDictBase | None, *args: Any) -> TensorDictBase:
         return upstream(_for_workers(self, tensordict), *args)
 

@@ -16,13 +16,18 @@ from torchrl.data.replay_buffers.writers import round_robin
 from torchrl.envs import batched_envs, common
 from torchrl.envs.transforms import _device
 
-from torchrl_devicefix.placement.devices import is_accelerator
-from torchrl_devicefix.swap import Upstream, fix_function
+from torchrl_devicefix.devices.backends import is_accelerator
+from torchrl_devicefix.swap import Fix, Upstream, fix_function
 
+FIX = Fix(
+    "envs.device_index",
+    "On an accelerator other than CUDA or MPS that is named without an index, ParallelEnv overwrites its results.",
+    remedy="Envs, specs and storages give every accelerator its index.",
+)
 _HOLDERS = (_utils, tensor_specs, tensor_storages, round_robin, batched_envs, common, _device)
 
 
-@fix_function("envs.device_index", "_make_ordinal_device", *_HOLDERS)
+@fix_function(FIX, "_make_ordinal_device", *_HOLDERS)
 def _make_ordinal_device(upstream: Upstream, device: torch.device | None) -> torch.device | None:
     device = upstream(device)
     if device is None or device.index is not None or not is_accelerator(device):

@@ -8,7 +8,13 @@ from typing import Any
 import torch
 from torchrl.envs import FinancialRegimeEnv, PendulumEnv
 
-from torchrl_devicefix.swap import Upstream, fix
+from torchrl_devicefix.swap import Fix, Upstream, fix
+
+FIX = Fix(
+    "envs.generator",
+    "PendulumEnv and FinancialRegimeEnv leave their random generator behind on a move, and then cannot reset.",
+    remedy="They get a generator on the new device, seeded from the old one.",
+)
 
 
 def _to(self: Any, upstream: Upstream, *args: Any, **kwargs: Any) -> Any:
@@ -29,8 +35,8 @@ def _seed_to_go_on_with(generator: torch.Generator) -> int:
 
 
 class PendulumGenerator(PendulumEnv):
-    to = fix("envs.generator")(_to)
+    to = fix(FIX)(_to)
 
 
 class FinancialRegimeGenerator(FinancialRegimeEnv):
-    to = fix("envs.generator")(_to)
+    to = fix(FIX)(_to)

@@ -10,17 +10,23 @@ import torch
 from tensordict import TensorDictBase
 from torchrl.envs import EnvBase, common
 
-from torchrl_devicefix.placement.devices import CPU, is_accelerator, wait_for
-from torchrl_devicefix.placement.whereabouts import spec_devices
-from torchrl_devicefix.swap import Upstream, fix, fix_function
+from torchrl_devicefix.devices.backends import CPU, is_accelerator, torchrl_waits_for, wait_for
+from torchrl_devicefix.devices.location import spec_devices
+from torchrl_devicefix.swap import Fix, Upstream, fix, fix_function
+
+FIX = Fix(
+    "envs.rollout",
+    "A rollout with the policy on another device waits only for CUDA and MPS, and leaves its data there.",
+    remedy="Data reaches the policy and the env on any accelerator, and is waited for.",
+)
 
 
-@fix_function("envs.rollout", "_get_sync_func", common)
+@fix_function(FIX, "_get_sync_func", common)
 def _get_sync_func(
     upstream: Upstream, policy_device: torch.device | None, env_device: torch.device | None
 ) -> Callable[[], None]:
     accelerators = {device for device in (policy_device, env_device) if is_accelerator(device)}
-    if all(device is not None and device.type in ("cuda", "mps") for device in accelerators):
+    if all(map(torchrl_waits_for, accelerators)):
         return upstream(policy_device, env_device)
     return functools.partial(_wait_for_all, set() if policy_device == env_device else accelerators)
 
@@ -31,11 +37,11 @@ def _wait_for_all(devices: set[torch.device | None]) -> None:
 
 
 class EnvRollouts(EnvBase):
-    @fix("envs.rollout")
+    @fix(FIX)
     def _rollout_stop_early(self, upstream: Upstream, **options: Any) -> list[TensorDictBase]:
         return upstream(**_with_env_device(self, options))
 
-    @fix("envs.rollout")
+    @fix(FIX)
     def _rollout_nonstop(self, upstream: Upstream, **options: Any) -> list[TensorDictBase]:
         return upstream(**_with_env_device(self, options))
 

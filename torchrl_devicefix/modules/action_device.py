@@ -14,12 +14,16 @@ import torchrl.modules as stock
 from torch import nn
 from torchrl.envs.utils import ExplorationType, exploration_type
 
+from torchrl_devicefix.devices.backends import CPU
+from torchrl_devicefix.devices.specs import place
 from torchrl_devicefix.modules.masks import action_spec, refresh_mask
-from torchrl_devicefix.placement.devices import CPU
-from torchrl_devicefix.placement.specs import place
-from torchrl_devicefix.swap import Upstream, fix
+from torchrl_devicefix.swap import Fix, Upstream, fix
 
-FIX = "exploration.action_device"
+FIX = Fix(
+    "exploration.action_device",
+    "Exploration modules raise on actions from another device, or draw their noise on the wrong one.",
+    remedy="They work and draw on the action's device, with no `device=`.",
+)
 
 
 def _explored_action(tensordict: Any, key: Any) -> torch.Tensor | None:

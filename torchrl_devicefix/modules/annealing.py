@@ -7,9 +7,11 @@ changed the schedule, the number of steps is worked out from it again.
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 import struct
+import weakref
 from typing import Any, NamedTuple
 
 import torch
@@ -17,14 +19,20 @@ import torchrl.modules as stock
 from torch import nn
 
 from torchrl_devicefix.modules.moves import Move
-from torchrl_devicefix.swap import StandIn, Upstream, fix
+from torchrl_devicefix.state import envelope
+from torchrl_devicefix.swap import Fix, StandIn, Upstream, fix
+from torchrl_devicefix.swap.overrides import stock_attribute
+from torchrl_devicefix.swap.steering import shadowed
 
-FIX = "exploration.annealing"
+FIX = Fix(
+    "exploration.annealing",
+    "Epsilon and sigma drift or stall on long schedules and in half precision, and step(n) loops n times.",
+    remedy="They follow the linear schedule at any length and dtype, and `step(n)` takes constant time.",
+)
 # Neighbouring steps of a long schedule share one float32 value, so the count is kept as well: on the module as a
 # plain float, and in the `_metadata` of its state dict, which stock ignores.
 _STEPS = "_annealed_steps"
 _METADATA_KEY = "torchrl_devicefix.annealing"
-_FORMAT_VERSION = 1
 _OWN_STEP = {
     cls: StandIn(FIX, cls, "step")
     for cls in (stock.EGreedyModule, stock.AdditiveGaussianModule, stock.OrnsteinUhlenbeckProcessModule)
@@ -89,13 +97,32 @@ def _advance(module: Any, frames: int) -> bool:
     return True
 
 
-@torch.compiler.disable
 def _step(self: Any, upstream: Upstream, frames: int = 1) -> None:
+    if torch.compiler.is_compiling():
+        return _step_in_graph(getattr(self, _schedule_buffers(self)[0]), _lend(self, id(self)), frames)
     frames = operator.index(frames)
-    reviewed = all(step.holds(cls) for cls, step in _OWN_STEP.items() if isinstance(self, cls))
+    reviewed = not any(step.replaced(cls) for cls, step in _OWN_STEP.items() if isinstance(self, cls))
     refused = isinstance(self, stock.OrnsteinUhlenbeckProcessModule) and self.annealing_num_steps <= 0
     if frames > 0 and (refused or not reviewed or not _advance(self, frames)):
         upstream(frames)
+
+
+_lent: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+
+@torch.compiler.assume_constant_result
+def _lend(module: Any, handle: int) -> int:
+    _lent[handle] = module
+    return handle
+
+
+@torch.library.custom_op("torchrl_devicefix::anneal", mutates_args=("buffer",), tags=(torch.Tag.cudagraph_unsafe,))
+def _step_in_graph(buffer: torch.Tensor, handle: int, frames: int) -> None:
+    """One opaque operator, since the count is on the host. ``buffer`` may be the compiler's copy of the module's."""
+    module = _lent[handle]
+    with shadowed(module, **{_schedule_buffers(module)[0]: buffer}):
+        stock_step = stock_attribute(next(cls for cls in _OWN_STEP if isinstance(module, cls)), "step")
+        _step(module, functools.partial(stock_step, module), frames)
 
 
 def _apply(self: Any, upstream: Upstream, fn: Move, *args: Any, **kwargs: Any) -> Any:
@@ -112,13 +139,12 @@ def _save(self: Any, upstream: Upstream, destination: Any, prefix: str, *args: A
     upstream(destination, prefix, *args, **kwargs)
     metadata = getattr(destination, "_metadata", {}).get(prefix[:-1])
     if metadata is not None and _STEPS in vars(self):
-        metadata[_METADATA_KEY] = {"version": _FORMAT_VERSION, "steps": vars(self)[_STEPS]}
+        metadata[_METADATA_KEY] = envelope.stamp(steps=vars(self)[_STEPS])
 
 
 def _load(self: Any, upstream: Upstream, state: Any, prefix: str, metadata: Any, *args: Any, **kwargs: Any) -> None:
     upstream(state, prefix, metadata, *args, **kwargs)
-    saved = metadata.get(_METADATA_KEY, {})
-    if saved.get("version") == _FORMAT_VERSION:
+    if saved := envelope.note(metadata, _METADATA_KEY):
         vars(self)[_STEPS] = saved["steps"]
     elif prefix + _schedule_buffers(self)[0] in state:
         vars(self).pop(_STEPS, None)

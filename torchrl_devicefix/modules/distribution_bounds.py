@@ -11,9 +11,13 @@ from tensordict.nn import ProbabilisticTensorDictModule, TensorDictSequential
 from torch import nn
 
 from torchrl_devicefix.modules.moves import Move, assigned_move, move_attributes, weightless_parts
-from torchrl_devicefix.swap import Upstream, fix
+from torchrl_devicefix.swap import Fix, Upstream, fix
 
-FIX = "modules.distribution_bounds"
+FIX = Fix(
+    "modules.distribution_bounds",
+    "Tensors in distribution_kwargs keep their device and dtype when the actor is moved or cast.",
+    remedy="They follow the actor.",
+)
 
 
 def move_bounds(module: nn.Module, fn: Move) -> None:

@@ -8,9 +8,13 @@ import torchrl.modules as stock
 from torchrl.data import Composite, TensorSpec
 
 from torchrl_devicefix.modules.masks import action_spec
-from torchrl_devicefix.swap import Upstream, fix
+from torchrl_devicefix.swap import Fix, Upstream, fix
 
-FIX = "modules.given_spec"
+FIX = Fix(
+    "modules.given_spec",
+    "Exploration modules and TanhModule write masks, keys and loaded bounds into the spec that they were given.",
+    remedy="Your spec is not changed.",
+)
 
 
 class EGreedyGivenSpec(stock.EGreedyModule):

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from torchrl_devicefix.placement.specs import follow
+from torchrl_devicefix.devices.specs import follow
 
 Move = Callable[[torch.Tensor], torch.Tensor]
 

@@ -9,12 +9,16 @@ import torch
 import torchrl.modules as stock
 from torch import nn
 
+from torchrl_devicefix.devices.backends import CPU
 from torchrl_devicefix.modules.masks import action_spec, refresh_mask, remember_origin
 from torchrl_devicefix.modules.moves import Move, assigned_move, move_attributes, weightless_parts
-from torchrl_devicefix.placement.devices import CPU
-from torchrl_devicefix.swap import Upstream, fix
+from torchrl_devicefix.swap import Fix, Upstream, fix
 
-FIX = "modules.specs"
+FIX = Fix(
+    "modules.specs",
+    "Specs of actors and exploration modules stay behind in most moves, and a cast turns integer specs to floats.",
+    remedy="They follow every move, also through a parent. Integer specs stay integer.",
+)
 _HOLDERS = (
     stock.SafeModule,
     stock.SafeProbabilisticModule,

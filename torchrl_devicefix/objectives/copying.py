@@ -19,9 +19,13 @@ from torchrl_devicefix.objectives.closures import copy_closure, is_local_functio
 from torchrl_devicefix.objectives.lazy import copy_lazy, placeholder
 from torchrl_devicefix.objectives.slots import entries, is_tensordict, nodes, parts, slots_of, tensordicts_of
 from torchrl_devicefix.objectives.ties import derive, find_ties, mended_ties, restore
-from torchrl_devicefix.swap import Upstream, adds, fix
+from torchrl_devicefix.swap import Fix, Upstream, adds, fix
 
-FIX = "losses.copy"
+FIX = Fix(
+    "losses.copy",
+    "A deep copy of a loss is untied from its own networks, and losses with an ensemble cannot be pickled.",
+    remedy="Copies and pickles keep all their ties, and none to the original.",
+)
 
 
 class Copies(stock.LossModule):

@@ -10,14 +10,18 @@ import torchrl.objectives as stock
 from torch.overrides import TorchFunctionMode
 from torchrl.objectives.value import GAE, TD0Estimator, TD1Estimator, TDLambdaEstimator, ValueEstimatorBase, VTrace
 
+from torchrl_devicefix.devices.backends import CPU
 from torchrl_devicefix.objectives.constants import at_least_single, constants_kept, widened
 from torchrl_devicefix.objectives.recasting import Recast, dtype_of
 from torchrl_devicefix.objectives.slots import slots_of
 from torchrl_devicefix.objectives.subclasses import inherit_forward
-from torchrl_devicefix.placement.devices import CPU
-from torchrl_devicefix.swap import Upstream, fix, fix_function
+from torchrl_devicefix.swap import Fix, Upstream, fix, fix_function
 
-FIX = "losses.discount"
+FIX = Fix(
+    "losses.discount",
+    "Half precision rounds gamma and lambda (0.999 becomes 1), and the meta device loses them.",
+    remedy="They stay float32, and keep their values through meta.",
+)
 # The modules that compare a value with a discounted target through their own name for distance_loss.
 _COMPARING = ["a2c", "cql", "crossq", "ddpg", "deprecated", "dqn", "dreamer", "iql", "multiagent.qmixer"]
 _COMPARING += ["ppo", "redq", "reinforce", "sac", "td3", "td3_bc", "utils"]

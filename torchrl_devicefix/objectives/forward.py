@@ -7,13 +7,18 @@ from typing import Any
 import torch
 import torchrl.objectives as stock
 
+from torchrl_devicefix.devices.backends import is_accelerator
+from torchrl_devicefix.devices.location import weights_device
 from torchrl_devicefix.objectives.constants import at_least_single, widened
 from torchrl_devicefix.objectives.recasting import Recast, dtype_of, run_in
 from torchrl_devicefix.objectives.subclasses import inherit_forward
-from torchrl_devicefix.placement.devices import device_of, is_accelerator
-from torchrl_devicefix.swap import Upstream, fix
+from torchrl_devicefix.swap import Fix, Upstream, fix
 
-FIX = "losses.forward"
+FIX = Fix(
+    "losses.forward",
+    "Some losses compute in float32 whatever they were cast to, or need the batch to have a device of its own.",
+    remedy="They compute in their networks' dtype, on any batch.",
+)
 
 
 class GAILForward(stock.GAILLoss):
@@ -51,7 +56,7 @@ class ExponentialQuadraticForward(stock.ExponentialQuadraticCost):
 class DistributionalDQNForward(stock.DistributionalDQNLoss):
     @fix(FIX)
     def forward(self, upstream: Upstream, input_tensordict: Any) -> Any:
-        device = device_of(self)
+        device = weights_device(self, or_first=True)
         if input_tensordict.device is not None or not is_accelerator(device):
             return _project(self, upstream, input_tensordict)
         # Upstream projects on the CPU, and sends the result to the batch's device.

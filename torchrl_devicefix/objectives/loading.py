@@ -25,9 +25,13 @@ from torchrl_devicefix.objectives.moving import is_blank, move
 from torchrl_devicefix.objectives.parents import ParentLoad, Stage, parent_load, staged
 from torchrl_devicefix.objectives.slots import is_tensordict, slots_of
 from torchrl_devicefix.objectives.ties import Tie, aliases, find_ties, mended_ties, restore, templates
-from torchrl_devicefix.swap import Upstream, fix
+from torchrl_devicefix.swap import Fix, Upstream, fix
 
-FIX = "losses.load"
+FIX = Fix(
+    "losses.load",
+    "Checkpoints fail to load with shared trunks, with lazy layers or when one side has run; assign=True unties.",
+    remedy="They load in every pairing. One that does not fit names its keys.",
+)
 _ESTIMATOR = "_value_estimator."
 _TARGET_ENTROPIES = ("_target_entropy", constants.LATE_TARGET_ENTROPY)
 

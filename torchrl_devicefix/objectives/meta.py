@@ -16,13 +16,19 @@ from torch.overrides import TorchFunctionMode
 from torchrl.modules import value_norm
 from torchrl.modules.tensordict_module import actors
 
+from torchrl_devicefix.devices.backends import CPU
+from torchrl_devicefix.devices.location import weights_device
 from torchrl_devicefix.objectives.constants import put
 from torchrl_devicefix.objectives.lazy import LazyClones, deep_copyable, has_lazy_tensors
 from torchrl_devicefix.objectives.slots import slots_of
-from torchrl_devicefix.placement.devices import CPU, device_of
-from torchrl_devicefix.swap import Upstream, fix
+from torchrl_devicefix.swap import Fix, Upstream, fix
 
-FIX = "losses.meta"
+FIX = Fix(
+    "losses.meta",
+    "Losses cannot be built on meta networks, the meta copy refuses lazy layers, and errors give no advice.",
+    remedy="Every loss can be built on meta or sent there, and comes back by `to_empty` and a load, or by "
+    "`assign=True`.",
+)
 META = torch.device("meta")
 _ADVICE = (
     "Call loss.to_empty(device=...) and then loss.load_state_dict(checkpoint), "
@@ -54,7 +60,9 @@ class LivesOnMeta(stock.LossModule):
     def convert_to_functional(self, upstream: Upstream, module: Any, *args: Any, **kwargs: Any) -> None:
         networks = module if isinstance(module, list | tuple) else [module]
         with contextlib.ExitStack() as stack:
-            if device_of(module) == META:  # an ensemble's members are drawn between the least and the greatest weight
+            if (
+                weights_device(module, or_first=True) == META
+            ):  # an ensemble's members are drawn within the range of the weights
                 stack.enter_context(_ValuesUnknown())
             if any(isinstance(network, nn.Module) and has_lazy_tensors(network) for network in networks):
                 stack.enter_context(LazyClones())
@@ -127,7 +135,7 @@ class PPOOnMeta(stock.PPOLoss):
     @fix(FIX)
     def __init__(self, upstream: Upstream, *args: Any, **kwargs: Any) -> None:
         actor = args[0] if args else kwargs.get("actor_network", kwargs.get("actor"))
-        device = kwargs.get("device") or device_of(actor) or torch.get_default_device()
+        device = kwargs.get("device") or weights_device(actor, or_first=True) or torch.get_default_device()
         if torch.device(device) != META:
             return upstream(*args, **kwargs)
         upstream(*args, **{**kwargs, "device": CPU})  # it reads critic_coeff back from its buffer
@@ -138,7 +146,7 @@ def _init_with_bounds(self: Any, upstream: Upstream, *args: Any, **kwargs: Any) 
     with contextlib.ExitStack() as stack:
         if torch.get_default_device() == META:  # the bounds are checked, and then sent to the networks' device
             stack.enter_context(CPU)
-        if device_of(args[0] if args else kwargs.get("actor_network")) == META:
+        if weights_device(args[0] if args else kwargs.get("actor_network"), or_first=True) == META:
             stack.enter_context(_ValuesUnknown())
         upstream(*args, **kwargs)
 

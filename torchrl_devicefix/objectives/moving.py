@@ -12,19 +12,24 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 from torchrl.envs import EnvBase
 
+from torchrl_devicefix.devices.backends import CPU
+from torchrl_devicefix.devices.specs import place
 from torchrl_devicefix.objectives.constants import constants_kept
 from torchrl_devicefix.objectives.lazy import move_lazy
 from torchrl_devicefix.objectives.slots import hidden_networks, parts
 from torchrl_devicefix.objectives.ties import Tie, by_tensor, mended_ties, restore, templates
-from torchrl_devicefix.placement.devices import CPU
-from torchrl_devicefix.placement.specs import place
-from torchrl_devicefix.swap import Upstream, fix
+from torchrl_devicefix.swap import Fix, Upstream, fix
 
+FIX = Fix(
+    "losses.move",
+    "Moving or casting a loss unties shared trunks and leaves its networks' buffers and specs behind.",
+    remedy="Networks, shared trunks, buffers and caches move with the loss and stay tied to it.",
+)
 Convert = Callable[[torch.Tensor], torch.Tensor]
 
 
 class MovesWhole(stock.LossModule):
-    @fix("losses.move")
+    @fix(FIX)
     def _apply(self, upstream: Upstream, fn: Convert, recurse: bool = True) -> Any:
         if recurse:
             move(self, fn, upstream)

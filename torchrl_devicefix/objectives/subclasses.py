@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from torchrl_devicefix.swap.catalogue import PACKAGE
+from torchrl_devicefix.swap.catalogue import PACKAGE, Fix
 from torchrl_devicefix.swap.overrides import overrides_of
 
 
-def inherit_forward(fix_name: str) -> None:
+def inherit_forward(fix: Fix) -> None:
     """Let a fix of ``forward`` reach existing subclasses, to each of which torchrl's metaclass gave a copy of it."""
-    for override in overrides_of[fix_name]:
+    for override in overrides_of[fix.name]:
         if override.name == "forward" and isinstance(override.target, type):
             _drop_copies(override.target)
 

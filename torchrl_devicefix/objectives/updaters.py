@@ -14,9 +14,13 @@ from tensordict import TensorDict
 from torch.overrides import TorchFunctionMode
 
 from torchrl_devicefix.objectives.ties import aliases
-from torchrl_devicefix.swap import Upstream, fix
+from torchrl_devicefix.swap import Fix, Upstream, fix
 
-FIX = "losses.updaters"
+FIX = Fix(
+    "losses.updaters",
+    "Target updaters go on updating the old tensors after a deep copy, assign=True or the meta device.",
+    remedy="They update the tensors that the loss holds now.",
+)
 _MARK = "updater_selections"
 
 

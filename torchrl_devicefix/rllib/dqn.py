@@ -8,8 +8,17 @@ import torch
 from ray.rllib.algorithms.dqn.torch import default_dqn_torch_rl_module as stock
 from torch.overrides import TorchFunctionMode
 
-from torchrl_devicefix.placement.devices import CPU, device_of
-from torchrl_devicefix.swap import Upstream, fix
+from torchrl_devicefix.devices.backends import CPU
+from torchrl_devicefix.devices.location import weights_device
+from torchrl_devicefix.swap import Fix, Upstream, fix
+
+FIX = Fix(
+    "rllib.dqn_exploration",
+    "Up to ray 2.59, RLlib's DQN draws its epsilon sample on the CPU and crashes on an accelerator.",
+    remedy="It draws the sample on the actions' device.",
+    after="ray.rllib.algorithms.dqn.torch.default_dqn_torch_rl_module",
+    not_needed="rllib:fixed_upstream",
+)
 
 
 class _SampleBesideActions(TorchFunctionMode):
@@ -31,9 +40,9 @@ class _SampleBesideActions(TorchFunctionMode):
 
 
 class DefaultDQNTorchRLModule(stock.DefaultDQNTorchRLModule):
-    @fix("rllib.dqn_exploration")
+    @fix(FIX)
     def _forward_exploration(self, upstream: Upstream, *args: Any, **kwargs: Any) -> Any:
-        if device_of(self) == CPU:
+        if weights_device(self, or_first=True) == CPU:
             return upstream(*args, **kwargs)
         with _SampleBesideActions():
             return upstream(*args, **kwargs)

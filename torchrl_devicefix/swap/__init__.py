@@ -1,7 +1,7 @@
 """What an area package needs to declare a fix. ``docs/swap.md`` explains the mechanism."""
 
 from torchrl_devicefix.swap.catalogue import Fix
-from torchrl_devicefix.swap.fast_paths import StandIn
+from torchrl_devicefix.swap.gate import StandIn
 from torchrl_devicefix.swap.overrides import Upstream, adds, fix, fix_function
 
 __all__ = ["Fix", "StandIn", "Upstream", "adds", "fix", "fix_function"]

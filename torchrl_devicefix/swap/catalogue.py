@@ -1,65 +1,61 @@
-"""The list of fixes. It is read before torch is imported, so it names modules instead of importing them."""
+"""The declaration of a fix, and the index of all of them, which is read before torch is imported."""
 
 from __future__ import annotations
 
 import difflib
 import functools
-import importlib
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
+import json
+import pkgutil
+from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 PACKAGE = "torchrl_devicefix"
-# Each of these packages lists its fixes as FIXES in an __init__.py that imports no torch.
-AREAS = (
-    "trainers.recorder",
-    "objectives",
-    "envs.llm",
-    "envs.dm_control",
-    "envs.transforms",
-    "envs",
-    "modules",
-    "collectors",
-    "trainers",
-    "cluster",
-    "rllib",
-)
+VERSION = "0.1.0"
+INDEX = Path(__file__).with_name("index.json")
 
 
 @dataclass(frozen=True)
 class Fix:
-    """One repair, switched on and off as a whole.
+    """One repair, switched on and off as a whole. Declare it beside its overrides, with literal arguments.
 
     Attributes:
         name: ``group.thing``. Users select fixes by this name or by the group.
         reason: One line that says what goes wrong without the fix.
-        source: The module that defines the overrides, relative to this package. ``None`` if there are none.
-        after: The upstream module whose import brings the fix in.
-        during_import: Makes a context manager that is held while ``after`` is being imported.
-        not_needed: Says why the installed upstream does without the fix, or returns ``None``.
+        source: The module that brings in all its overrides, relative to this package. By default, the declaring one.
+        after: The upstream module whose import brings the fix in. By default, torchrl's package of the same area.
+        during_import: ``module:function``, which makes a context manager that is held while ``after`` is imported.
+        not_needed: ``module:function``, which says why the installed upstream does without the fix, or gives ``None``.
         carrier: It takes the other fixes to workers, so ``patch(only=...)`` selects it along with any of them.
+        remedy: One line that says what happens with the fix.
     """
 
     name: str
     reason: str
-    source: str | None
-    after: str
-    during_import: Callable[[], AbstractContextManager[object]] | None = None
-    not_needed: Callable[[], str | None] | None = None
+    source: str = ""
+    after: str = ""
+    during_import: str = ""
+    not_needed: str = ""
     carrier: bool = False
+    remedy: str = ""
 
     @property
     def group(self) -> str:
         return self.name.partition(".")[0]
 
 
-def area_fixes(area: str) -> tuple[Fix, ...]:
-    return tuple(importlib.import_module(f"{PACKAGE}.{area}").FIXES)
+def call_hook(hook: str) -> Any:
+    return pkgutil.resolve_name(f"{PACKAGE}.{hook}")() if hook else None
+
+
+def name_of(fix: Fix | str) -> str:
+    return fix if isinstance(fix, str) else fix.name
 
 
 @functools.cache
 def all_fixes() -> dict[str, Fix]:
-    return {fix.name: fix for area in AREAS for fix in area_fixes(area)}
+    return {row["name"]: Fix(**row) for row in json.loads(INDEX.read_text())}
 
 
 def expand(names: str | Iterable[str]) -> frozenset[str]:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
-from torchrl_devicefix.swap.catalogue import PACKAGE
+from torchrl_devicefix.swap.catalogue import PACKAGE, Fix, name_of
 
 Upstream = Callable[..., Any]
 """The original method, bound. Every override receives it after ``self``."""
@@ -156,8 +156,8 @@ class Addition(Override):
 class _Declaration:
     """Stands in a class body until the class exists and the upstream class can be read off its bases."""
 
-    def __init__(self, kind: type[Override], fix_name: str, body: Callable[..., Any]) -> None:
-        self.kind, self.fix_name, self.body = kind, fix_name, body
+    def __init__(self, kind: type[Override], fix: Fix | str, body: Callable[..., Any]) -> None:
+        self.kind, self.fix_name, self.body = kind, name_of(fix), body
 
     def __set_name__(self, owner: type, name: str) -> None:
         target = next(base for base in owner.__mro__[1:] if base.__module__.partition(".")[0] != PACKAGE)
@@ -173,7 +173,7 @@ class _Declaration:
 
 
 def fix(
-    name: str,
+    name: Fix | str,
 ) -> Callable[[Callable[Concatenate[_S, Upstream, _P], _R]], Callable[Concatenate[_S, _P], _R]]:
     """Make a method of a drop-in subclass part of the fix ``name``.
 
@@ -184,16 +184,16 @@ def fix(
     return lambda body: cast(Any, _Declaration(Override, name, body))
 
 
-def adds(name: str) -> Callable[[_F], _F]:
+def adds(name: Fix | str) -> Callable[[_F], _F]:
     """Make a method or property that upstream lacks part of the fix ``name``. It takes no ``upstream``."""
     return lambda body: cast(Any, _Declaration(Addition, name, body))
 
 
-def fix_function(name: str, attribute: str, *modules: ModuleType) -> Callable[[_F], _F]:
+def fix_function(name: Fix | str, attribute: str, *modules: ModuleType) -> Callable[[_F], _F]:
     """Wrap the function ``attribute`` in each module that holds it. The override takes ``upstream`` first."""
 
     def register(body: _F) -> _F:
-        overrides_of[name].extend(Override(module, attribute, body) for module in modules)
+        overrides_of[name_of(name)].extend(Override(module, attribute, body) for module in modules)
         return body
 
     return register

@@ -13,7 +13,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from torchrl_devicefix.swap.catalogue import Fix
-from torchrl_devicefix.swap.fast_paths import stand_ins_of
+from torchrl_devicefix.swap.gate import stand_ins_of
 from torchrl_devicefix.swap.overrides import (
     ABSENT,
     Addition,

@@ -11,11 +11,11 @@ from contextlib import ExitStack
 from typing import Literal, NamedTuple
 
 from torchrl_devicefix.swap import review
-from torchrl_devicefix.swap.catalogue import PACKAGE, Fix, all_fixes, expand
-from torchrl_devicefix.swap.fast_paths import stand_ins_of
+from torchrl_devicefix.swap.catalogue import PACKAGE, Fix, all_fixes, call_hook, expand
+from torchrl_devicefix.swap.gate import last_declined, stand_ins_of
 from torchrl_devicefix.swap.import_watch import ImportWatch
+from torchrl_devicefix.swap.inheritance import repeat_in_workers
 from torchrl_devicefix.swap.overrides import overrides_of
-from torchrl_devicefix.swap.workers import repeat_in_workers
 
 State = Literal["active", "waiting", "off", "skipped", "not needed"]
 
@@ -25,7 +25,7 @@ class SkippedFixWarning(UserWarning):
 
 
 class FixStatus(NamedTuple):
-    """One fix, as ``status`` reports it. ``detail`` explains a state other than active or off."""
+    """One fix, as ``status`` reports it. ``detail`` explains its state, or why a fast path last declined."""
 
     name: str
     state: State
@@ -78,6 +78,7 @@ def select(names: Iterable[str]) -> None:
     global _selected
     _selected = expand(names)
     _verdicts.clear()
+    last_declined.clear()
     _watch.report()
 
 
@@ -85,7 +86,6 @@ def start() -> None:
     """What importing the package does."""
     if _watch in sys.meta_path:
         return
-    all_fixes()
     sys.meta_path.insert(0, _watch)
     repeat_in_workers(select, lambda: (selection(),))
     if os.environ.get("TORCHRL_DEVICEFIX", "").strip().lower() not in ("0", "false", "no", "off"):
@@ -96,12 +96,14 @@ def _state(fix: Fix) -> tuple[State, str]:
     if fix.name not in _selected:
         return "off", ""
     if fix.name not in _verdicts:
-        why = fix.not_needed() if fix.not_needed else None
+        why = call_hook(fix.not_needed)
         return ("not needed", why) if why else ("waiting", f"{fix.after} is not imported yet")
     if _verdicts[fix.name][0] == "active":
         for stand_in in stand_ins_of[fix.name]:
             for name in stand_in.replaced(stand_in.target):
                 return "skipped", review.stepped_aside(review.label(stand_in.target, name))
+        if fix.name in last_declined:
+            return "active", f"it last stepped aside because {last_declined[fix.name]}"
     return _verdicts[fix.name]
 
 
@@ -120,6 +122,8 @@ def _settle() -> None:
         for override in overrides_of[name]:
             override.usable = state == "active"
             override.switch(override.usable and name in _selected)
+        for stand_in in stand_ins_of[name]:
+            stand_in.verdicts.clear()
 
 
 def _examine(fix: Fix) -> tuple[State, str]:
@@ -127,10 +131,9 @@ def _examine(fix: Fix) -> tuple[State, str]:
         _warn_once(f"torchrl_devicefix leaves torchrl as it is: {problem}.")
         return "skipped", problem
     try:
-        if fix.not_needed and (why := fix.not_needed()):
+        if why := call_hook(fix.not_needed):
             return "not needed", why
-        if fix.source:
-            importlib.import_module(f"{PACKAGE}.{fix.source}")
+        importlib.import_module(f"{PACKAGE}.{fix.source}")
         problem = review.mismatch(fix)
     except Exception as error:  # whatever upstream has become, the user's import goes on
         problem = f"it failed to load with {type(error).__name__}: {error}"
@@ -154,7 +157,7 @@ def _around_import(module: str) -> ExitStack:
     stack = ExitStack()
     for fix in all_fixes().values():
         if fix.during_import and fix.after == module and fix.name in _selected:
-            stack.enter_context(fix.during_import())
+            stack.enter_context(call_hook(fix.during_import))
     return stack
 
 

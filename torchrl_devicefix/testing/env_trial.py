@@ -13,9 +13,9 @@ from torch.nn.parameter import is_lazy
 from torchrl.data import Composite, TensorSpec
 from torchrl.envs import EnvBase, ObservationNorm, TransformedEnv
 
-from torchrl_devicefix.placement.batched import layers
-from torchrl_devicefix.placement.devices import CPU
+from torchrl_devicefix.devices.backends import CPU
 from torchrl_devicefix.testing.scenarios import seed, tensors_off
+from torchrl_devicefix.workers.nesting import layers
 
 _STEPS = 4
 _REGISTRIES = ("_parameters", "_buffers", "_modules")

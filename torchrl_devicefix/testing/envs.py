@@ -14,8 +14,8 @@ from tensordict import TensorDict, TensorDictBase
 from torchrl.data import Bounded, Composite, Unbounded
 from torchrl.envs import EnvBase, ParallelEnv, SerialEnv, Transform, TransformedEnv
 
-from torchrl_devicefix.placement.devices import CPU
-from torchrl_devicefix.placement.process_state import process_state_kept
+from torchrl_devicefix.devices.backends import CPU
+from torchrl_devicefix.state.streams import process_state_kept
 from torchrl_devicefix.testing import scenarios, simulated_device
 from torchrl_devicefix.testing.contract import ContractError
 from torchrl_devicefix.testing.env_trial import Trial, differences, host_copies, saved, tensors, through_a_file

@@ -19,11 +19,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 from torchrl.objectives import LossModule
 
+from torchrl_devicefix.devices.backends import CPU
 from torchrl_devicefix.objectives.constants import DISCOUNTS
 from torchrl_devicefix.objectives.slots import Slot, slots_of
 from torchrl_devicefix.objectives.ties import aliases, find_ties, templates
 from torchrl_devicefix.objectives.updaters import SoftUpdate
-from torchrl_devicefix.placement.devices import CPU
 from torchrl_devicefix.testing.scenarios import seed, tensors_off
 
 _HALF = (torch.float16, torch.bfloat16)

@@ -11,9 +11,9 @@ import torch
 from tensordict import TensorDictBase, is_tensor_collection
 from torchrl.objectives import LossModule
 
+from torchrl_devicefix.devices.backends import CPU
 from torchrl_devicefix.objectives.lazy import has_lazy_tensors
-from torchrl_devicefix.placement.devices import CPU
-from torchrl_devicefix.placement.process_state import process_state_kept
+from torchrl_devicefix.state.streams import process_state_kept
 from torchrl_devicefix.testing import simulated_device
 from torchrl_devicefix.testing.contract import ContractError
 from torchrl_devicefix.testing.loss_trial import Outcome, Trial

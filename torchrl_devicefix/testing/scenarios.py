@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from torchrl_devicefix.devices.backends import CPU
 from torchrl_devicefix.diagnostics.inventory import walk
-from torchrl_devicefix.placement.devices import CPU
 
 _LINES_PER_SCENARIO = 6
 

@@ -7,11 +7,15 @@ from typing import Any
 from tensordict import TensorDictBase
 from torchrl import trainers
 
-from torchrl_devicefix.placement.devices import device_of, is_accelerator
-from torchrl_devicefix.placement.whereabouts import devices_in, weights_device
-from torchrl_devicefix.swap import Upstream, fix
+from torchrl_devicefix.devices.backends import is_accelerator
+from torchrl_devicefix.devices.location import devices_in, weights_device
+from torchrl_devicefix.swap import Fix, Upstream, fix
 
-FIX = "trainers.batches"
+FIX = Fix(
+    "trainers.batches",
+    "A trainer leaves sampled batches on the replay buffer's device, wherever the loss is.",
+    remedy="It moves them to the loss's device.",
+)
 
 
 class TrainerBatches(trainers.Trainer):
@@ -29,7 +33,7 @@ class ValueEstimatorHook(trainers.trainers.ValueEstimatorHook):
             return upstream(batch)
         # An estimator does not count its value network among its own modules.
         network = getattr(self.value_estimator, "value_network", None)
-        moved = _brought_to(self.value_estimator if device_of(network) is None else network, batch)
+        moved = _brought_to(self.value_estimator if weights_device(network, or_first=True) is None else network, batch)
         estimated = upstream(moved)
         if moved is not batch and estimated is moved:  # the logging hooks read the estimates from the collected batch
             batch.update(estimated.exclude(*batch.keys(True, True)))
@@ -40,7 +44,7 @@ def _brought_to(module: object, batch: Any) -> Any:
     """Leaves alone a module that is spread over devices, which has to place its inputs itself."""
     if not isinstance(batch, TensorDictBase):
         return batch
-    devices = devices_in(batch) | {device_of(module)}
+    devices = devices_in(batch) | {weights_device(module, or_first=True)}
     if len(devices) == 1 or not any(map(is_accelerator, devices)) or (device := weights_device(module)) is None:
         return batch
     return batch.to(device, non_blocking=False)

@@ -10,13 +10,18 @@ import torch
 from tensordict import TensorDictBase
 from torchrl import checkpoint, data
 
-from torchrl_devicefix.placement.host_state import random_streams, set_random_streams, without_devices
-from torchrl_devicefix.placement.packed_record import KEY
-from torchrl_devicefix.swap import Upstream, fix
+from torchrl_devicefix.devices.backends import IN_TREE, devices_in_use, out_of_tree_name
+from torchrl_devicefix.state import envelope
+from torchrl_devicefix.state.envelope import KEY
+from torchrl_devicefix.state.host_copies import without_devices
+from torchrl_devicefix.state.streams import note_restore, read_streams, set_streams
+from torchrl_devicefix.swap import Fix, Upstream, fix
 
-FIX = "trainers.components"
-_KNOWN = ("cuda", "xpu", "mps")
-_VERSION = 1
+FIX = Fix(
+    "trainers.components",
+    "An empty replay buffer cannot be saved, and buffers and random streams do not load on another device.",
+    remedy="They save at any time and load on any device.",
+)
 
 
 class GlobalRNGState(checkpoint.GlobalRNGState):
@@ -25,31 +30,23 @@ class GlobalRNGState(checkpoint.GlobalRNGState):
     @fix(FIX)
     def state_dict(self, upstream: Upstream) -> dict[str, Any]:
         state = upstream()
-        if devices := _other_accelerators():
-            state[KEY] = {"version": _VERSION, "streams": random_streams(devices)}
+        if devices := devices_in_use(out_of_tree_name()):
+            state[KEY] = envelope.stamp(streams=read_streams(devices))
         return state
 
     @fix(FIX)
     def load_state_dict(self, upstream: Upstream, state_dict: Mapping[str, Any]) -> None:
         state = dict(state_dict)
-        for name in _KNOWN:
+        for name in IN_TREE:
             backend, key = getattr(torch, name), f"torch_{name}"
             if not backend.is_available():
                 state.pop(key, None)
             elif isinstance(state.get(key), list):
                 state[key] = state[key][: backend.device_count()]
-        if state.get(KEY, {}).get("version") == _VERSION:
-            set_random_streams(state[KEY]["streams"], _other_accelerators())
+        if others := envelope.note(state, KEY):
+            set_streams(others["streams"], devices_in_use(out_of_tree_name()))
         upstream(state)
-
-
-def _other_accelerators() -> list[torch.device]:
-    """The devices of an out-of-tree backend, if it is in use. Asking one that is not would start it."""
-    name = torch._C._get_privateuse1_backend_name()
-    backend: Any = getattr(torch, name, None)
-    if backend is None or not getattr(backend, "is_initialized", backend.is_available)():
-        return []
-    return [torch.device(name, index) for index in range(backend.device_count())]
+        note_restore()
 
 
 class EmptyStorageCheckpointer(data.TensorStorageCheckpointer):

@@ -14,10 +14,11 @@ from torchrl.envs.transforms import MultiStepTransform
 from torchrl.objectives.utils import TargetNetUpdater
 from torchrl.trainers import trainers
 
-from torchrl_devicefix.placement.host_state import decode_tensordict, encode_tensordict
-from torchrl_devicefix.placement.packed_record import KEY
+from torchrl_devicefix.state import envelope
+from torchrl_devicefix.state.components import load_parts
+from torchrl_devicefix.state.host_copies import decode_tensordict, encode_tensordict
+from torchrl_devicefix.state.seeds import IS_ANOTHER_RUN
 
-VERSION = 1
 _STATEFUL_HOOKS = (TargetNetUpdater, trainers.UpdateWeights, trainers.RewardNormalizer, trainers.CountFramesLog)
 _PLAIN = (torch.Tensor, torch.device, torch.dtype, bool, int, float, str, bytes, type(None))
 
@@ -39,19 +40,14 @@ class Progress:
                     f"The legacy checkpoint format cannot hold the trainer's {name}. Pass checkpoint=Checkpoint().",
                     stacklevel=2,
                 )
-        return {"version": VERSION, "parts": states}
+        return envelope.stamp(parts=states)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if not state:  # written by stock torchrl
-            return
-        if state.get("version") != VERSION or "parts" not in state:
-            raise ValueError(
-                f"The trainer's {KEY!r} entry is truncated or of format version {state.get('version')}; "
-                f"only {VERSION} can be read."
-            )
-        for name, part in self.parts().items():
-            if name in state["parts"]:
-                part.load_state_dict(state["parts"][name])
+        if state:  # empty where stock torchrl wrote the checkpoint
+            parts = self.parts()
+            if getattr(collector_of(self._trainer), "__dict__", {}).get(IS_ANOTHER_RUN):
+                parts.pop("rng", None)
+            load_parts(parts, envelope.checked(state, "trainer", "parts"))
 
     def parts(self) -> dict[str, Any]:
         trainer = self._trainer
@@ -75,6 +71,12 @@ class Progress:
         if self._legacy:
             parts["rng"] = GlobalRNGState()  # last, since loading another part may draw numbers
         return parts
+
+
+def collector_of(trainer: Any) -> Any:
+    """The offline-to-online trainers wrap theirs, and may not have built it yet."""
+    outer = trainer.collector
+    return outer.collector if hasattr(type(outer), "get_collector") and outer.collector is not None else outer
 
 
 class _HeldBackSteps:

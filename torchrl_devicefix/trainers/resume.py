@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import pathlib
 import pickle
 from collections.abc import Iterator, Mapping
@@ -12,19 +11,24 @@ from typing import Any
 import torch
 from torchrl import trainers
 from torchrl._utils import _CKPT_BACKEND
-from torchrl.checkpoint import Checkpoint, CheckpointError, GlobalRNGState
-from torchrl.collectors import BaseCollector
+from torchrl.checkpoint import Checkpoint, CheckpointError
 from torchrl.modules import RandomPolicy
 
-from torchrl_devicefix.placement.host_state import copy_state, without_devices
-from torchrl_devicefix.placement.packed_record import KEY
-from torchrl_devicefix.placement.shadowing import shadowed
-from torchrl_devicefix.swap import Upstream, fix
+from torchrl_devicefix.devices.backends import out_of_tree_name
+from torchrl_devicefix.state.envelope import KEY
+from torchrl_devicefix.state.host_copies import copy_state, without_devices
+from torchrl_devicefix.state.transaction import on_success, transaction
+from torchrl_devicefix.swap import Fix, Upstream, fix
+from torchrl_devicefix.swap.steering import shadowed
 from torchrl_devicefix.trainers.files import check_complete
 from torchrl_devicefix.trainers.progress import Progress
-from torchrl_devicefix.trainers.rollback import undone_on_error
+from torchrl_devicefix.trainers.rollback import guard_all
 
-FIX = "trainers.resume"
+FIX = Fix(
+    "trainers.resume",
+    "A resumed trainer anneals twice and forgets counters and random streams; a failed load changes it.",
+    remedy="It goes on as the unbroken run would, and loads whole or not at all.",
+)
 
 
 class TrainerState(trainers.trainers._TrainerCheckpointState):
@@ -55,7 +59,8 @@ class TrainerResume(trainers.Trainer):
         modules = [module for name, module in self._modules.items() if name != KEY]
         parts = Progress(self, legacy=True).parts().values()
         components = [self.loss_module, self._checkpoint_optimizer(), self._checkpoint_state, *modules, *parts]
-        with undone_on_error(components), _collector_last(self), _with_progress(self):
+        with transaction(), _with_progress(self):
+            guard_all([*components, self.collector])
             upstream({KEY: {}, **state_dict})
         _catch_up(self)
 
@@ -66,7 +71,7 @@ class TrainerResume(trainers.Trainer):
         state = self.state_dict()
         if _CKPT_BACKEND == "memmap":  # it pickles nested dicts, whose tensors then load only on their own device
             state = copy_state(state)
-        if hasattr(torch, torch._C._get_privateuse1_backend_name()):  # elsewhere, torch cannot even read that name
+        if hasattr(torch, out_of_tree_name()):  # elsewhere, torch cannot even read that name
             state = without_devices(state)
         with _with_progress(self), shadowed(self, state_dict=lambda: state):
             return upstream()
@@ -82,8 +87,8 @@ class TrainerResume(trainers.Trainer):
         if (kwargs.get("strict") or checkpoint.strict) != "error" or self.learner_backend != "local":
             return upstream(path, **kwargs)
         check_complete(path)
-        components = [part for part in checkpoint.components.values() if part is not self.collector]
-        with undone_on_error([*components, GlobalRNGState()]), _collector_last(self, as_component=True):
+        with transaction(), _weights_as_saved(self):
+            guard_all(checkpoint.components.values())
             return upstream(path, **kwargs)
 
 
@@ -117,38 +122,22 @@ def _catch_up(trainer: Any) -> None:
 
 
 @contextlib.contextmanager
-def _collector_last(trainer: Any, as_component: bool = False) -> Iterator[None]:
-    """Hold the collector's load back until all else has loaded, since an episode once left cannot always be undone."""
+def _weights_as_saved(trainer: Any) -> Iterator[None]:
+    """The saved collector had the weights that the run would have gone on with, however far behind the learner's."""
     collector = trainer.collector
-    # The offline-to-online trainers wrap theirs, in a class of a module that may not have been imported.
-    if not isinstance(collector, BaseCollector) and not hasattr(type(collector), "get_collector"):
+    if not hasattr(type(collector), "_undoes_failed_loads") and not hasattr(type(collector), "get_collector"):
         yield
         return
-    loads: list[functools.partial[None]] = []
-    updates: list[functools.partial[None]] = []
+    load, update, from_plugin = collector.load_state_dict, collector.update_policy_weights_, []
 
-    def hold(calls: list[functools.partial[None]], method: Any) -> Any:
-        return lambda *args, **kwargs: calls.append(functools.partial(method, *args, **kwargs))
+    def noting_load(state: Mapping[str, Any], **options: Any) -> None:
+        load(state, **options)
+        inner = state.get("collector") or state
+        from_plugin.append(KEY in inner.get("worker0", inner))
 
-    held = {"load_state_dict": hold(loads, collector.load_state_dict)}
-    with shadowed(collector, **held, update_policy_weights_=hold(updates, collector.update_policy_weights_)):
+    def update_if_needed(*args: Any) -> None:
+        if not any(from_plugin) and not isinstance(getattr(collector, "policy", None), RandomPolicy):
+            on_success(update, *args)
+
+    with shadowed(collector, load_state_dict=noting_load, update_policy_weights_=update_if_needed):
         yield
-    streams = GlobalRNGState().state_dict()
-    for load in loads:
-        try:
-            load()
-        except Exception as error:
-            if not as_component:
-                raise
-            raise CheckpointError(f"Failed to load checkpoint component 'collector': {error}") from error
-    # The saved collector had the weights that the run would have gone on with, however far behind the learner's.
-    has_weights = not isinstance(getattr(collector, "policy", None), RandomPolicy)
-    if has_weights and not any(_is_from_plugin(load.args[0]) for load in loads):
-        for update in updates:
-            update()
-    GlobalRNGState().load_state_dict(streams)
-
-
-def _is_from_plugin(collector_state: Mapping[str, Any]) -> bool:
-    state = collector_state.get("collector") or collector_state
-    return KEY in state.get("worker0", state)

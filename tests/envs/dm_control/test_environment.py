@@ -12,7 +12,7 @@ from torchrl.envs import DMControlEnv
 
 from tests.envs.dm_control.helpers import cartpole
 from tests.processes import run_code
-from torchrl_devicefix.swap.catalogue import all_fixes
+from torchrl_devicefix.swap.catalogue import all_fixes, call_hook
 
 UPSTREAM = "torchrl.envs.libs.dm_control"
 
@@ -81,5 +81,8 @@ def test_a_back_end_that_fails_to_load_is_explained(tmp_path, monkeypatch):
     (tmp_path / "glfw.py").write_text("None.eglQueryString")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delitem(sys.modules, "glfw", raising=False)
-    with pytest.raises(RuntimeError, match="apt install libegl1"), all_fixes()["dm_control.gl_errors"].during_import():
+    with (
+        pytest.raises(RuntimeError, match="apt install libegl1"),
+        call_hook(all_fixes()["dm_control.gl_errors"].during_import),
+    ):
         importlib.import_module("glfw")

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from torchrl.envs import DMControlEnv, DMControlWrapper, StepCounter, TransformedEnv
 
 from tests.envs.dm_control.helpers import SMALL, Walk, assert_same, cartpole, play, slider
-from torchrl_devicefix.envs.dm_control.plain_values import decode, encode
+from torchrl_devicefix.state import codec
 
 
 def assert_resumes(source, target, before=2, after=6):
@@ -80,6 +80,7 @@ def test_changed_terrain_and_textures_are_rendered():
     source, target = (
         DMControlEnv("quadruped", "escape", seed=s, from_pixels=True, render_kwargs=SMALL) for s in (0, 1)
     )
+    play(source, 1, source.reset())
     source.physics.model.tex_data[:] //= 2
     source.physics._free_rendering_contexts()
     target.reset()
@@ -91,7 +92,7 @@ def test_options_stay_with_the_env(accelerator):
     target = cartpole(steps=9, device=accelerator, from_pixels=True, render_kwargs=SMALL, visualize_reward=True)
     play(source, 2, source.reset())
     state = source.get_simulation_state()
-    target.set_simulation_state({**state, "data": state["data"].to(accelerator)})
+    target.set_simulation_state(state)
     assert [step["done"].item() for step in play(target, 7)] == [False] * 6 + [True]
     assert target.task.visualize_reward
 
@@ -102,8 +103,9 @@ def test_the_state_dict_holds_no_simulation():
 
 
 def flipped(state):
-    state["data"][100] ^= 1
-    return state
+    data = bytearray(state["data"])
+    data[100] ^= 1
+    return {**state, "data": bytes(data)}
 
 
 @pytest.mark.parametrize(
@@ -111,7 +113,7 @@ def flipped(state):
     [
         (lambda state: {**state, "data": state["data"][:-9]}, "truncated or damaged"),
         (flipped, "truncated or damaged"),
-        (lambda state: {**state, "version": 2}, "format version 2"),
+        (lambda state: {**state, "version": 3}, "format version 3"),
         (lambda state: {"version": 1}, "Expected a simulation state"),
         (lambda state: None, "Expected a simulation state"),
         (lambda state: DMControlEnv("cartpole", "balance").get_simulation_state(), "saved with cartpole-balance"),
@@ -170,4 +172,4 @@ def test_values_keep_their_types():
         1: (np.float32(0.1), 2**70, None, {"a"}),
         "recent": collections.deque([dm_env.restart(np.arange(3, dtype=np.int8))], maxlen=2),
     }
-    assert repr(decode(encode(value))) == repr(value)
+    assert repr(codec.loads(codec.dumps(value))) == repr(value)

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from torchrl_devicefix.envs.dm_control.copying import _Copies
-from torchrl_devicefix.envs.dm_control.fast_rollout import _FastRollout
-from torchrl_devicefix.envs.dm_control.fast_step import _FastStep
-from torchrl_devicefix.envs.dm_control.gl_errors import _GLErrors
+from torchrl_devicefix.envs.dm_control.building.copying import _Copies
+from torchrl_devicefix.envs.dm_control.building.specs import _Specs
+from torchrl_devicefix.envs.dm_control.building.suite import _Suite, _Workers
+from torchrl_devicefix.envs.dm_control.building.wrapper import _AnyEnv
+from torchrl_devicefix.envs.dm_control.fast.rollout import _FastRollout
+from torchrl_devicefix.envs.dm_control.fast.step import _FastStep
+from torchrl_devicefix.envs.dm_control.rendering.gl_errors import _GLErrors
 from torchrl_devicefix.envs.dm_control.simulation_state import _SimulationState
-from torchrl_devicefix.envs.dm_control.specs import _Specs
-from torchrl_devicefix.envs.dm_control.suite import _Suite, _Workers
-from torchrl_devicefix.envs.dm_control.wrapper import _AnyEnv
 
 
 class DMControlWrapper(_FastRollout, _FastStep, _GLErrors, _SimulationState, _Specs, _AnyEnv, _Copies):

@@ -2,29 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
 from typing import Any
 
-
-def attributes(obj: Any) -> dict[str, Any]:
-    """An object's own attributes, slots included. The suite's wrappers forward ``getattr``, which this avoids."""
-    found: dict[str, Any] = {}
-    for cls in type(obj).__mro__:
-        slots = vars(cls).get("__slots__", ())
-        for name in [slots] if isinstance(slots, str) else slots:
-            if not name.startswith("__"):
-                with contextlib.suppress(AttributeError):
-                    found[name] = object.__getattribute__(obj, name)
-    with contextlib.suppress(AttributeError):
-        found.update(object.__getattribute__(obj, "__dict__"))
-    return found
-
-
-def is_a(obj: Any, module: str, name: str) -> bool:
-    """``isinstance`` for a class of a module that need not be installed or imported."""
-    cls = getattr(sys.modules.get(module), name, None)
-    return cls is not None and isinstance(obj, cls)
+from torchrl_devicefix.state.python_state import attributes, is_a, walk
 
 
 def layers(env: Any) -> list[Any]:
@@ -50,3 +31,8 @@ def physics_of(env: Any) -> Any:
     """The MuJoCo physics of an environment, or ``None``."""
     candidates = (getattr(layer, "physics", None) for layer in reversed(layers(env)))
     return next((physics for physics in candidates if is_a(physics, "dm_control.mujoco.engine", "Physics")), None)
+
+
+def has_random_maze(env: Any) -> bool:
+    """labmaze draws its mazes from a generator in C++, which can be neither read nor seeded again."""
+    return "labmaze" in sys.modules and any(is_a(obj, "labmaze", "RandomMaze") for _, obj, _ in walk(env))

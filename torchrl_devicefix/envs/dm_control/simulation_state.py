@@ -4,56 +4,75 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import json
-import zlib
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-import torch
 from torchrl.envs.libs import dm_control as stock
 
-from torchrl_devicefix.envs.dm_control import physics_state, python_state
-from torchrl_devicefix.envs.dm_control.layers import is_composer, is_pixel_wrapper, layers, physics_of
-from torchrl_devicefix.swap import Upstream, adds, fix
+from torchrl_devicefix.envs.dm_control.layers import has_random_maze, is_composer, is_pixel_wrapper, layers, physics_of
+from torchrl_devicefix.envs.dm_control.settings import ledger_of, progress_of, write_settings
+from torchrl_devicefix.state import envelope, mujoco_state, python_state
+from torchrl_devicefix.state.components import YES, guard_attributes
+from torchrl_devicefix.state.ledger import AT_REST, Ledger
+from torchrl_devicefix.state.transaction import on_failure, transaction
+from torchrl_devicefix.swap import Fix, Upstream, adds, fix
 
-FIX = "dm_control.simulation_state"
-VERSION = 1
+FIX = Fix(
+    "dm_control.simulation_state",
+    "A simulation cannot be saved, so a resumed run replays episodes.",
+    remedy="`get_simulation_state()` and `set_simulation_state()` save and restore it exactly.",
+    after="torchrl.envs.libs.dm_control",
+)
 
 
 class _SimulationState(stock.DMControlWrapper):
+    _undoes_failed_simulation_loads = adds(FIX)(YES)
+
+    @fix(FIX)
+    def _build_env(self, upstream: Upstream, env: Any, *args: Any, **kwargs: Any) -> Any:
+        Ledger.drop(self)
+        # The pixel wrapper resets the env that it is given.
+        with ledger_of(self, env).resetting() if kwargs.get("from_pixels") else contextlib.nullcontext():
+            return upstream(env, *args, **kwargs)
+
     @fix(FIX)
     def _make_specs(self, upstream: Upstream, env: Any) -> None:
         upstream(env)
-        physics = physics_of(env)
-        self.__dict__["_original_assets"] = {} if physics is None else physics_state.asset_checksums(physics)
         self.__dict__["_episode_start"] = None
         self.__dict__["_task_variant"] = _variant(layers(env)[-1])
 
     @fix(FIX)
     def _reset(self, upstream: Upstream, *args: Any, **kwargs: Any) -> Any:
         start = _episode_start(self._env)
-        observations = upstream(*args, **kwargs)
+        with ledger_of(self).resetting():
+            observations = upstream(*args, **kwargs)
         self.__dict__["_episode_start"] = start
         return observations
 
+    @fix(FIX)
+    def _step(self, upstream: Upstream, tensordict: Any) -> Any:
+        if self.__dict__.get(AT_REST):
+            ledger_of(self).note_step()
+        return upstream(tensordict)
+
     @adds(FIX)
     def get_simulation_state(self) -> dict[str, Any]:
-        """Save the physics, the model, the task's state, the random streams and the step count.
+        """Save the physics, the random streams, and what the run has changed in the model and the task.
 
         Returns:
-            A dict of tensors and plain values, which ``torch.load(weights_only=True)`` accepts.
+            A dict of plain values, which ``torch.load(weights_only=True)`` accepts.
 
         Raises:
             NotImplementedError: The environment keeps state outside Python and MuJoCo, as random mazes do.
         """
         if physics_of(self._env) is None and (opaque := python_state.opaque_parts(self._env)):
             raise NotImplementedError(f"The simulation cannot be saved, because {opaque[0]} is not a Python object.")
-        if python_state.has_random_maze(self._env):
+        if has_random_maze(self._env):
             raise NotImplementedError("The simulation cannot be saved, because labmaze hides its random generator.")
-        # One tensor, since each costs a file descriptor on its way out of a worker. zlib adds a checksum.
-        packed = zlib.compress(json.dumps(_capture(self)).encode(), 1)
-        return {"version": VERSION, "data": torch.from_numpy(np.frombuffer(packed, np.uint8).copy())}
+        try:
+            return envelope.seal(_capture(self, is_a_save=True))
+        except ValueError as error:
+            raise NotImplementedError(f"The simulation cannot be saved, because {error}.") from error
 
     @adds(FIX)
     def set_simulation_state(self, state: Mapping[str, Any]) -> None:
@@ -62,16 +81,20 @@ class _SimulationState(stock.DMControlWrapper):
         Raises:
             ValueError: The state is damaged, or of another task or format. The env is then as it was.
         """
-        saved = _unpack(state)
+        if not isinstance(state, Mapping) or "data" not in state:
+            found = f"the keys {list(state)}" if isinstance(state, Mapping) else f"a {type(state).__name__}"
+            raise ValueError(f"Expected a simulation state from get_simulation_state(), but got {found}.")
+        saved = envelope.unseal(state, "simulation")
         try:
-            _check_same_task(saved["task"], _describe(self))
-            if saved["episode_start"] is None:
-                _restore(self._env, saved)
-            else:
-                _restore_after_reset(self, saved)
+            with transaction():
+                _check_same_task(saved["task"], _describe(self))
+                ledger_of(self).before_load()
+                guard_attributes(self, "_episode_start")
+                if saved["episode_start"] is not None:  # a new model leaves no way back but to build the old one again
+                    on_failure(_restore, self, copy.deepcopy(_capture(self, is_a_save=False)), False)
+                _restore(self, saved)
         except ValueError as error:
             raise ValueError(f"The simulation state does not fit this env: {error}.") from error
-        self.__dict__["_episode_start"] = saved["episode_start"]
 
 
 def _describe(env: Any) -> dict[str, str]:
@@ -111,52 +134,43 @@ def _episode_start(dm_env: Any) -> Any:
     return python_state.stream_state(stream)
 
 
-def _capture(env: Any) -> dict[str, Any]:
-    physics = physics_of(env._env)
-    assets = env.__dict__.get("_original_assets", {})
+def _capture(env: Any, is_a_save: bool) -> dict[str, Any]:
+    streams = python_state.streams(env._env)
     return {
         "task": _describe(env),
         "episode_start": env.__dict__.get("_episode_start") or _episode_start(env._env),
-        "python": python_state.capture(env._env),
-        "physics": None if physics is None else physics_state.capture(physics, assets),
+        "changes": progress_of(env, is_a_save),
+        "streams": {path: python_state.stream_state(stream) for path, stream in streams.items()},
+        "physics": _read_physics(physics_of(env._env)),
     }
 
 
-def _unpack(state: Mapping[str, Any]) -> dict[str, Any]:
-    if not isinstance(state, Mapping) or "version" not in state or not isinstance(state.get("data"), torch.Tensor):
-        found = f"the keys {list(state)}" if isinstance(state, Mapping) else f"a {type(state).__name__}"
-        raise ValueError(f"Expected a simulation state from get_simulation_state(), but got {found}.")
-    if state["version"] != VERSION:
-        raise ValueError(f"The simulation state has format version {state['version']}; only {VERSION} can be read.")
-    try:
-        return dict(json.loads(zlib.decompress(state["data"].cpu().numpy().tobytes())))
-    except zlib.error as error:
-        raise ValueError(f"The simulation state is truncated or damaged: {error}.") from error
+def _restore(env: Any, saved: dict[str, Any], strict: bool = True) -> None:
+    if rebuilds := saved["episode_start"] is not None:  # a composer environment builds each episode's model
+        core = layers(env._env)[-1]
+        python_state.set_stream_state(core.random_state, saved["episode_start"])
+        core._fixed_random_state = core.random_state.get_state()
+        core.reset()
+    physics = physics_of(env._env) if saved["physics"] is not None else None
+    if physics is not None:
+        mujoco_state.check_model(physics.model.ptr, saved["physics"])
+        on_failure(_write_physics, physics, _read_physics(physics))
+    if strict and (missing := saved["streams"].keys() - python_state.streams(env._env)):
+        raise ValueError(f"this env has nothing like its {min(missing)}")
+    write_settings(env, saved["changes"], saved["streams"], rebuilds)
+    if physics is not None:
+        _write_physics(physics, saved["physics"])
+    env.__dict__["_episode_start"] = saved["episode_start"]
+    ledger_of(env).after_load()
 
 
-def _restore(dm_env: Any, saved: dict[str, Any], strict: bool = True) -> None:
-    writes = [python_state.prepare_restore(dm_env, saved["python"], strict)]
-    with contextlib.nullcontext() if strict else contextlib.suppress(ValueError):
-        if saved["physics"] is not None:
-            writes.insert(0, physics_state.prepare_restore(physics_of(dm_env), saved["physics"]))
-    for write in writes:
-        write()
+def _read_physics(physics: Any) -> dict[str, Any] | None:
+    if physics is None:
+        return None
+    return {**mujoco_state.read_data(physics.model.ptr, physics.data.ptr), "dirty": getattr(physics, "_dirty", None)}
 
 
-def _restore_after_reset(env: Any, saved: dict[str, Any]) -> None:
-    """Have a composer environment build the saved episode's model again. Only then can the fit be checked."""
-    before = _capture(env)
-    try:
-        _repeat_reset(env._env, saved)
-        _restore(env._env, saved)
-    except Exception:
-        _repeat_reset(env._env, before)
-        _restore(env._env, before, strict=False)
-        raise
-
-
-def _repeat_reset(dm_env: Any, saved: dict[str, Any]) -> None:
-    core = layers(dm_env)[-1]
-    python_state.set_stream_state(core.random_state, saved["episode_start"])
-    core._fixed_random_state = core.random_state.get_state()
-    core.reset()
+def _write_physics(physics: Any, saved: dict[str, Any]) -> None:
+    mujoco_state.write_data(physics.model.ptr, physics.data.ptr, saved)
+    if saved["dirty"] is not None:
+        physics._dirty = saved["dirty"]

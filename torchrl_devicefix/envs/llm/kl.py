@@ -7,10 +7,15 @@ from typing import Any
 import torch
 from torchrl.envs.llm.transforms import kl as stock
 
-from torchrl_devicefix.placement.devices import device_of
-from torchrl_devicefix.swap import Upstream, fix
+from torchrl_devicefix.devices.location import weights_device
+from torchrl_devicefix.swap import Fix, Upstream, fix
 
-FIX = "kl.move"
+FIX = Fix(
+    "kl.move",
+    "KLRewardTransform's reference model, coefficient and inputs end up on different devices.",
+    remedy="All three stay together.",
+    after="torchrl.envs.llm",
+)
 
 
 def _apply(self: Any, upstream: Upstream, fn: Any, *args: Any, **kwargs: Any) -> Any:
@@ -25,7 +30,7 @@ def _apply(self: Any, upstream: Upstream, fn: Any, *args: Any, **kwargs: Any) ->
 def _step(self: Any, upstream: Upstream, tensordict: Any, next_tensordict: Any) -> Any:
     """Run the step where the model is, and return its results to where the data came from."""
     is_reward = isinstance(self, stock.KLRewardTransform)
-    device = _model_device(self, self.ref_model if is_reward else self.model)
+    device = weights_device(self.ref_model if is_reward else self.model) or vars(self).get("_io_device")
     if device is None:
         return upstream(tensordict, next_tensordict)
     if is_reward and self.coef.device != device and not self.coef.is_meta:  # the model was moved by itself
@@ -43,15 +48,6 @@ def _step(self: Any, upstream: Upstream, tensordict: Any, next_tensordict: Any) 
     return result.clear_device_() if next_tensordict.device is None else result
 
 
-def _model_device(transform: Any, model: Any) -> torch.device | None:
-    """Where the model's weights are. For a model that has none here, or is spread out, the input device."""
-    weights = model.parameters() if isinstance(model, torch.nn.Module) else ()
-    devices = {weight.device for weight in weights}
-    if len(devices) == 1 and (device := devices.pop()).type != "meta":
-        return device
-    return vars(transform).get("_io_device")
-
-
 def _data_device(tensordict: Any) -> torch.device | None:
     if tensordict.device is not None:
         return tensordict.device
@@ -67,7 +63,7 @@ class KLRewardTransform(stock.KLRewardTransform):
     @fix(FIX)
     def __init__(self, upstream: Upstream, *args: Any, **kwargs: Any) -> None:
         upstream(*args, **kwargs)
-        device = vars(self).get("_io_device") or device_of(self.ref_model)
+        device = vars(self).get("_io_device") or weights_device(self.ref_model, or_first=True)
         if device is not None and device.type != "meta":
             self._buffers["coef"] = self.coef.to(device)
 

@@ -16,34 +16,50 @@ from torchrl_devicefix.envs.transforms import frame_history, lazy_buffers
 from torchrl_devicefix.envs.transforms.frame_history import History
 from torchrl_devicefix.envs.transforms.frame_tape import SlidingCatFrames
 from torchrl_devicefix.envs.transforms.rollback import Transform
-from torchrl_devicefix.swap import Upstream, adds, fix
+from torchrl_devicefix.swap import Fix, Upstream, adds, fix
+
+STATE = Fix(
+    "catframes.state",
+    "CatFrames cannot be saved, loaded or deep-copied before its first reset, and its clones share its frames.",
+    remedy="It saves, loads and copies at any time, and a clone has its own frames.",
+)
+PARTIAL_RESET = Fix(
+    "catframes.partial_reset",
+    "A partial reset fails with more than one batch dimension.",
+    remedy="It works with any number of them.",
+)
+OFFLINE = Fix(
+    "catframes.offline",
+    "Offline stacks of a nested ('next', ...) key differ from the env's.",
+    remedy="They are equal.",
+)
 
 
 class _SavedCatFrames(torchrl.envs.CatFrames):
-    _apply = fix("catframes.state")(lazy_buffers.apply)
-    __deepcopy__ = adds("catframes.state")(lazy_buffers.deepcopy)
-    __getstate__ = fix("catframes.state")(lazy_buffers.getstate)
-    __setstate__ = fix("catframes.state")(lazy_buffers.setstate)
+    _apply = fix(STATE)(lazy_buffers.apply)
+    __deepcopy__ = adds(STATE)(lazy_buffers.deepcopy)
+    __getstate__ = fix(STATE)(lazy_buffers.getstate)
+    __setstate__ = fix(STATE)(lazy_buffers.setstate)
 
-    @fix("catframes.state")
+    @fix(STATE)
     def _save_to_state_dict(self, upstream: Upstream, destination: Any, prefix: str, keep_vars: bool) -> None:
         frame_history.save(self, upstream, _history(self), destination, prefix, keep_vars)
 
-    @fix("catframes.state")
+    @fix(STATE)
     def _load_from_state_dict(self, upstream: Upstream, *args: Any) -> None:
         frame_history.load(self, upstream, _history(self), *args)
 
-    @fix("catframes.state")
+    @fix(STATE)
     def _reset(self, upstream: Upstream, tensordict: TensorDictBase, tensordict_reset: TensorDictBase) -> Any:
         return frame_history.reset(self, upstream, _history(self), tensordict, tensordict_reset)
 
-    @fix("catframes.state")
+    @fix(STATE)
     def clone(self, upstream: Upstream) -> Any:
         return frame_history.clone(self, upstream, _history(self))
 
 
 class _StackingCatFrames(torchrl.envs.CatFrames):
-    @fix("catframes.partial_reset")
+    @fix(PARTIAL_RESET)
     def _call(self, upstream: Upstream, next_tensordict: TensorDictBase, _reset: Tensor | None = None) -> Any:
         if _reset is None or _reset.ndim < 2 or self.future or self.mask_key is not None or _reset.all():
             return upstream(next_tensordict, _reset)
@@ -51,7 +67,7 @@ class _StackingCatFrames(torchrl.envs.CatFrames):
             next_tensordict.set(out_key, _restart(self, in_key, next_tensordict.get(in_key), _reset))
         return next_tensordict
 
-    @fix("catframes.offline")
+    @fix(OFFLINE)
     def unfolding(self, upstream: Upstream, tensordict: TensorDictBase) -> TensorDictBase:
         outputs = dict(zip(self.in_keys, self.out_keys, strict=True))
         ours = [key for key in outputs if not self.future and _is_mispaired(key, outputs, tensordict, self.dim)]

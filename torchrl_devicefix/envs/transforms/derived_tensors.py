@@ -8,18 +8,22 @@ from typing import Any
 import torchrl.envs.transforms
 from torch import Tensor
 
-from torchrl_devicefix.envs.transforms.callers import building_parent
 from torchrl_devicefix.envs.transforms.rollback import Transform
-from torchrl_devicefix.envs.transforms.surroundings import env_of
-from torchrl_devicefix.swap import Upstream, fix
+from torchrl_devicefix.state.parent_env import building_parent, env_of
+from torchrl_devicefix.swap import Fix, Upstream, fix
 
+FIX = Fix(
+    "transforms.derived_tensors",
+    "ActionDiscretizer cannot load its own state, and RandomTruncationTransform's horizons stay behind on a move.",
+    remedy="The first loads its state, and the second's horizons follow it.",
+)
 Convert = Callable[[Tensor], Tensor]
 
 
 class ActionDiscretizer(torchrl.envs.transforms.ActionDiscretizer, Transform):
     """``torchrl.envs.transforms.ActionDiscretizer`` that loads before and after it has read the action spec."""
 
-    @fix("transforms.derived_tensors")
+    @fix(FIX)
     def _load_from_state_dict(self, upstream: Upstream, state: dict[str, Any], prefix: str, *args: Any) -> None:
         # These two are registered when the action spec is first read, and are computed from it.
         if f"{prefix}nvec" in state and (env := env_of(self)) is not None:
@@ -33,7 +37,7 @@ class ActionDiscretizer(torchrl.envs.transforms.ActionDiscretizer, Transform):
                 state.setdefault(prefix + name, own)
         upstream(state, prefix, *args)
 
-    @fix("transforms.derived_tensors")
+    @fix(FIX)
     def _apply(self, upstream: Upstream, fn: Convert, *args: Any, **kwargs: Any) -> Any:
         _convert_attributes(self, fn, "intervals", "jitters")
         return upstream(fn, *args, **kwargs)
@@ -42,12 +46,12 @@ class ActionDiscretizer(torchrl.envs.transforms.ActionDiscretizer, Transform):
 class RandomTruncationTransform(torchrl.envs.transforms.RandomTruncationTransform, Transform):
     """``torchrl.envs.transforms.RandomTruncationTransform`` whose horizons follow the env and are its own."""
 
-    @fix("transforms.derived_tensors")
+    @fix(FIX)
     def _apply(self, upstream: Upstream, fn: Convert, *args: Any, **kwargs: Any) -> Any:
         _convert_attributes(self, fn, "_horizons", "_first_episode")
         return upstream(fn, *args, **kwargs)
 
-    @fix("transforms.derived_tensors")
+    @fix(FIX)
     def clone(self, upstream: Upstream) -> Any:
         twin = upstream()
         if not building_parent():

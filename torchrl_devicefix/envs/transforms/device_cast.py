@@ -13,31 +13,38 @@ from torch import Tensor
 from torchrl._utils import _make_ordinal_device
 from torchrl.envs.transforms._device import _do_nothing
 
+from torchrl_devicefix.devices.backends import torchrl_finds_a_wait_for_uploads, wait_for_copies
+from torchrl_devicefix.devices.location import devices_in
 from torchrl_devicefix.envs.transforms.rollback import Transform
-from torchrl_devicefix.envs.transforms.surroundings import data_device, env_of, flatten
-from torchrl_devicefix.placement.whereabouts import devices_in, wait_for_copies
-from torchrl_devicefix.swap import Upstream, fix
+from torchrl_devicefix.state.parent_env import data_device, env_of, flatten
+from torchrl_devicefix.swap import Fix, Upstream, fix
+
+FIX = Fix(
+    "transforms.device_cast",
+    "DeviceCastTransform knows only CUDA and MPS, ignores orig_device, and leaves later transforms behind.",
+    remedy="It works with any accelerator, honours `orig_device`, and takes later transforms along.",
+)
 
 
 class DeviceCastTransform(torchrl.envs.DeviceCastTransform, Transform):
     """``torchrl.envs.DeviceCastTransform`` that works with any accelerator and honours ``orig_device``."""
 
-    @fix("transforms.device_cast")
+    @fix(FIX)
     def __init__(self, upstream: Upstream, *args: Any, **kwargs: Any) -> None:
         upstream(*args, **kwargs)
         self._orig_device_given = self.orig_device is not None  # later it is filled in with a guess
 
-    @fix("transforms.device_cast")
+    @fix(FIX)
     def forward(self, upstream: Upstream, *args: Any, **kwargs: Any) -> Any:
         with _finished(self, self.device, *args, *kwargs.values()):
             return upstream(*args, **kwargs)
 
-    @fix("transforms.device_cast")
+    @fix(FIX)
     def _call(self, upstream: Upstream, next_tensordict: TensorDictBase) -> TensorDictBase:
         with _finished(self, self.device, next_tensordict):
             return upstream(next_tensordict)
 
-    @fix("transforms.device_cast")
+    @fix(FIX)
     def _inv_call(self, upstream: Upstream, tensordict: TensorDictBase) -> TensorDictBase:
         device = _origin(self)
         if self.parent is None or self.parent.device == device:
@@ -48,7 +55,7 @@ class DeviceCastTransform(torchrl.envs.DeviceCastTransform, Transform):
         vars(orphan).update(vars(self), _parent=None, _container=None)
         return orphan._inv_call(tensordict)
 
-    @fix("transforms.device_cast")
+    @fix(FIX)
     def _reset_env_preprocess(self, upstream: Upstream, tensordict: TensorDictBase | None) -> TensorDictBase | None:
         # The reset masks and the state that the env is given go the same way as actions.
         if tensordict is None or not self._map_env_device or self.enable_inv_on_reset:
@@ -56,13 +63,13 @@ class DeviceCastTransform(torchrl.envs.DeviceCastTransform, Transform):
         device = _origin(self) or (None if self.parent is None else data_device(self.parent))
         return tensordict if device is None else tensordict.to(device)
 
-    @fix("transforms.device_cast")
+    @fix(FIX)
     def _step(self, upstream: Upstream, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
         result = upstream(tensordict, next_tensordict)
         _bring_input_along(self, tensordict)
         return result
 
-    @fix("transforms.device_cast")
+    @fix(FIX)
     def _reset(self, upstream: Upstream, tensordict: TensorDictBase, tensordict_reset: TensorDictBase) -> Any:
         result = upstream(tensordict, tensordict_reset)
         _bring_input_along(self, tensordict)
@@ -72,7 +79,7 @@ class DeviceCastTransform(torchrl.envs.DeviceCastTransform, Transform):
 class Compose(torchrl.envs.Compose, Transform):
     """``torchrl.envs.Compose`` that keeps the transforms after a DeviceCastTransform on that one's device."""
 
-    @fix("transforms.device_cast")
+    @fix(FIX)
     def to(self, upstream: Upstream, *args: Any, **kwargs: Any) -> Any:
         result = upstream(*args, **kwargs)
         _place_after_casts(result)
@@ -80,7 +87,7 @@ class Compose(torchrl.envs.Compose, Transform):
 
 
 class CastingTransformedEnv(torchrl.envs.TransformedEnv):
-    @fix("transforms.device_cast")
+    @fix(FIX)
     def __init__(self, upstream: Upstream, *args: Any, **kwargs: Any) -> None:
         upstream(*args, **kwargs)
         inner = args[0] if args else kwargs["base_env"]
@@ -88,12 +95,12 @@ class CastingTransformedEnv(torchrl.envs.TransformedEnv):
             # Unwrapping has sent every transform to the device that the cast leads to.
             self.transform.to(data_device(self.base_env))
 
-    @fix("transforms.device_cast")
+    @fix(FIX)
     def _set_env(self, upstream: Upstream, env: Any, device: torch.device | None) -> None:
         # The two differ when an env that casts is unwrapped, and moving its base would undo the cast.
         upstream(env, env.device)
 
-    @fix("transforms.device_cast")
+    @fix(FIX)
     def insert_transform(self, upstream: Upstream, *args: Any, **kwargs: Any) -> Any:
         result = upstream(*args, **kwargs)
         if self.device is not None and _casts(self.transform):
@@ -101,7 +108,7 @@ class CastingTransformedEnv(torchrl.envs.TransformedEnv):
             self.transform.to(data_device(self.base_env))
         return result
 
-    @fix("transforms.device_cast")
+    @fix(FIX)
     def to(self, upstream: Upstream, *args: Any, **kwargs: Any) -> Any:
         device, dtype, *_ = torch._C._nn._parse_to(*args, **kwargs)
         if device is None or dtype is not None or not (casts := _casts(self.transform)):
@@ -157,7 +164,7 @@ def _origin(cast: Any) -> torch.device | None:
 def _finished(cast: Any, destination: torch.device | None, *inputs: Any) -> Iterator[None]:
     """Wait for the non-blocking copies that upstream starts inside. It knows how for CUDA and MPS only."""
     vars(cast).setdefault("_sync_device", _do_nothing)
-    if destination is not None and destination.type != "cpu" and not torch.backends.mps.is_available():
+    if destination is not None and destination.type != "cpu" and not torchrl_finds_a_wait_for_uploads():
         vars(cast).setdefault("_sync_orig_device_val", _do_nothing)  # upstream would look for one for ever
     sources = {value.device for value in inputs if isinstance(value, Tensor)}
     sources.update(*(devices_in(value) for value in inputs if is_tensor_collection(value)))

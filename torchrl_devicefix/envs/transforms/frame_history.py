@@ -12,17 +12,16 @@ from tensordict.utils import NestedKey
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from torchrl_devicefix.devices.backends import CPU
 from torchrl_devicefix.envs.transforms import lazy_buffers
-from torchrl_devicefix.envs.transforms.callers import building_parent
 from torchrl_devicefix.envs.transforms.lazy_buffers import holds_nothing, lazy_like
-from torchrl_devicefix.envs.transforms.surroundings import env_of, input_spec
-from torchrl_devicefix.placement.devices import CPU
+from torchrl_devicefix.state import envelope
+from torchrl_devicefix.state.parent_env import building_parent, env_of, input_spec
 from torchrl_devicefix.swap import Upstream
 
 # A shape alone cannot tell 3 frames of 4 values from 4 frames of 3, or a batch dimension from a frame's.
 # The state dict's `_metadata`, which stock ignores, says it.
 _NOTE = "frame_history"
-_NOTE_VERSION = 1
 
 Shape = tuple[int, ...]
 
@@ -70,7 +69,7 @@ def save(transform: Any, upstream: Upstream, history: History, destination: Any,
             if (frames := destination[prefix + name]).numel():
                 destination[prefix + name] = frames.clone(memory_format=torch.contiguous_format)
     if (metadata := getattr(destination, "_metadata", {}).get(prefix[:-1])) is not None:
-        metadata[_NOTE] = {"version": _NOTE_VERSION, "length": history.length, "batch_dims": _batch_dims(transform)}
+        metadata[_NOTE] = envelope.stamp(length=history.length, batch_dims=_batch_dims(transform))
 
 
 def load(
@@ -85,8 +84,7 @@ def load(
     unexpected: list[str],
     errors: list[str],
 ) -> None:
-    note = metadata.get(_NOTE, {})
-    note = note if note.get("version") == _NOTE_VERSION else {}
+    note = envelope.note(metadata, _NOTE)
     buffers = {}
     for name in history.keys:
         if isinstance(saved := state.get(prefix + name), Tensor):

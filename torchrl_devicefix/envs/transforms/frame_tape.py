@@ -14,10 +14,25 @@ import torchrl.envs
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from torchrl_devicefix.swap import StandIn, Upstream, fix
+from torchrl_devicefix.devices.backends import is_being_captured
+from torchrl_devicefix.swap import Fix, StandIn, Upstream, fix
 
-# Only for the check of upstream's source: a subclass or patch that replaces `_call` is reached before this path.
-StandIn("catframes.fast", torchrl.envs.CatFrames, "_call")
+FIX = Fix(
+    "catframes.fast",
+    "Every step copies the whole stack three times.",
+    remedy="A step writes one frame and copies the stack once, with the same results.",
+)
+
+
+def _has_rare_options(transform: Any) -> str | None:
+    in_keys, out_keys = transform.in_keys, transform.out_keys
+    if transform.future or transform.mask_key is not None:
+        return "a CatFrames has future or mask_key"
+    chained = len(in_keys) > 1 and any(key in out_keys[:position] for position, key in enumerate(in_keys))
+    return "a CatFrames reads a key that it writes" if chained or len(in_keys) != len(out_keys) else None
+
+
+_CALL = StandIn(FIX, torchrl.envs.CatFrames, wraps=("_call",), unless=_has_rare_options)
 
 
 class _Tape:
@@ -67,7 +82,7 @@ def _tape_for(buffer: Any, frame: Any, length: int, dim: int) -> _Tape | None:
     """The tape that takes this frame, or ``None`` if the step is upstream's to do."""
     if type(buffer) is not Tensor or type(frame) is not Tensor or frame.requires_grad or buffer.requires_grad:
         return None
-    if frame.is_cuda and torch.cuda.is_current_stream_capturing():  # a replay would not move the window
+    if is_being_captured(frame):  # a replay would not move the window
         return None
     key = id(buffer)
     tape = _tapes.get(key)
@@ -94,37 +109,29 @@ def _take_off_tapes(transform: Any) -> None:
 
 
 class SlidingCatFrames(torchrl.envs.CatFrames):
-    @fix("catframes.fast")
+    @fix(FIX)
     def _call(self, upstream: Upstream, next_tensordict: TensorDictBase, _reset: Tensor | None = None) -> Any:
-        if _reset is not None or self.future or self.mask_key is not None or torch.compiler.is_compiling():
+        if _reset is not None or not _CALL.holds(self):
             return upstream(next_tensordict, _reset)
-        in_keys, out_keys = self.in_keys, self.out_keys
-        # A later key may read what an earlier one wrote.
-        if len(in_keys) != len(out_keys) or (len(in_keys) > 1 and _chained(in_keys, out_keys)):
-            return upstream(next_tensordict)
         pushes = []
-        for key in in_keys:
+        for key in self.in_keys:
             buffer, frame = self._buffers.get(f"_cat_buffers_{key}"), next_tensordict.get(key)
             if (tape := _tape_for(buffer, frame, self.N, self.dim)) is None:
                 _take_off_tapes(self)
                 return upstream(next_tensordict)
             pushes.append((tape, buffer, frame))
-        for key, (tape, buffer, frame) in zip(out_keys, pushes, strict=True):
+        for key, (tape, buffer, frame) in zip(self.out_keys, pushes, strict=True):
             next_tensordict.set(key, tape.push(buffer, frame))
         return next_tensordict
 
-    @fix("catframes.fast")
+    @fix(FIX)
     def _save_to_state_dict(self, upstream: Upstream, destination: Any, prefix: str, keep_vars: bool) -> None:
         upstream(destination, prefix, keep_vars)
         for name, buffer in self._buffers.items():
             if id(buffer) in _tapes and not keep_vars:  # torch.save would write the whole tape
                 destination[prefix + name] = buffer.clone(memory_format=torch.contiguous_format)
 
-    @fix("catframes.fast")
+    @fix(FIX)
     def __getstate__(self, upstream: Upstream) -> dict[str, Any]:
         _take_off_tapes(self)
         return upstream()
-
-
-def _chained(in_keys: list[Any], out_keys: list[Any]) -> bool:
-    return any(key in out_keys[:position] for position, key in enumerate(in_keys))

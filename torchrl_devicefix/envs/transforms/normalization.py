@@ -10,12 +10,24 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torchrl.envs.transforms.rnd import RunningMeanStd
 
+from torchrl_devicefix.devices.backends import CPU
+from torchrl_devicefix.devices.location import weights_device
 from torchrl_devicefix.envs.transforms import lazy_buffers
 from torchrl_devicefix.envs.transforms.lazy_buffers import holds_nothing, lazy_like
 from torchrl_devicefix.envs.transforms.rollback import Transform
-from torchrl_devicefix.envs.transforms.surroundings import forget_derived, input_device, statistics_dtype
-from torchrl_devicefix.placement.devices import CPU, device_of
-from torchrl_devicefix.swap import Upstream, adds, fix
+from torchrl_devicefix.state.parent_env import forget_derived, input_device, statistics_dtype
+from torchrl_devicefix.swap import Fix, Upstream, adds, fix
+
+LOC_AND_SCALE = Fix(
+    "transforms.loc_and_scale",
+    "ObservationNorm and ActionScaling cannot be saved, loaded or deep-copied until they are initialised.",
+    remedy="They save, load and copy at any time.",
+)
+RND = Fix(
+    "transforms.rnd",
+    "RNDTransform loads its statistics onto the checkpoint's device, and refuses state from before its first step.",
+    remedy="They load onto its own device, at any time.",
+)
 
 
 def _load_loc_and_scale(transform: Any, upstream: Upstream, state: dict[str, Any], prefix: str, *args: Any) -> None:
@@ -44,29 +56,29 @@ def _load_loc_and_scale(transform: Any, upstream: Upstream, state: dict[str, Any
 class ObservationNorm(torchrl.envs.ObservationNorm, Transform):
     """``torchrl.envs.ObservationNorm`` that saves, loads and copies before ``init_stats`` too."""
 
-    _apply = fix("transforms.loc_and_scale")(lazy_buffers.apply)
-    _save_to_state_dict = fix("transforms.loc_and_scale")(lazy_buffers.save)
-    _load_from_state_dict = fix("transforms.loc_and_scale")(_load_loc_and_scale)
-    __deepcopy__ = adds("transforms.loc_and_scale")(lazy_buffers.deepcopy)
-    __getstate__ = fix("transforms.loc_and_scale")(lazy_buffers.getstate)
-    __setstate__ = fix("transforms.loc_and_scale")(lazy_buffers.setstate)
+    _apply = fix(LOC_AND_SCALE)(lazy_buffers.apply)
+    _save_to_state_dict = fix(LOC_AND_SCALE)(lazy_buffers.save)
+    _load_from_state_dict = fix(LOC_AND_SCALE)(_load_loc_and_scale)
+    __deepcopy__ = adds(LOC_AND_SCALE)(lazy_buffers.deepcopy)
+    __getstate__ = fix(LOC_AND_SCALE)(lazy_buffers.getstate)
+    __setstate__ = fix(LOC_AND_SCALE)(lazy_buffers.setstate)
 
 
 class ActionScaling(torchrl.envs.transforms.ActionScaling, Transform):
     """``torchrl.envs.transforms.ActionScaling`` that saves, loads and copies before it has read the action spec."""
 
-    _apply = fix("transforms.loc_and_scale")(lazy_buffers.apply)
-    _save_to_state_dict = fix("transforms.loc_and_scale")(lazy_buffers.save)
-    _load_from_state_dict = fix("transforms.loc_and_scale")(_load_loc_and_scale)
-    __deepcopy__ = adds("transforms.loc_and_scale")(lazy_buffers.deepcopy)
-    __getstate__ = fix("transforms.loc_and_scale")(lazy_buffers.getstate)
-    __setstate__ = fix("transforms.loc_and_scale")(lazy_buffers.setstate)
+    _apply = fix(LOC_AND_SCALE)(lazy_buffers.apply)
+    _save_to_state_dict = fix(LOC_AND_SCALE)(lazy_buffers.save)
+    _load_from_state_dict = fix(LOC_AND_SCALE)(_load_loc_and_scale)
+    __deepcopy__ = adds(LOC_AND_SCALE)(lazy_buffers.deepcopy)
+    __getstate__ = fix(LOC_AND_SCALE)(lazy_buffers.getstate)
+    __setstate__ = fix(LOC_AND_SCALE)(lazy_buffers.setstate)
 
 
 class RNDTransform(torchrl.envs.transforms.RNDTransform, Transform):
     """``torchrl.envs.transforms.RNDTransform`` that loads its statistics onto its own device, at any time."""
 
-    @fix("transforms.rnd")
+    @fix(RND)
     def _load_from_state_dict(self, upstream: Upstream, state: dict[str, Any], prefix: str, *args: Any) -> None:
         saved_networks = any(key.startswith(f"{prefix}predictor_network.") for key in state)
         for name in ("_obs_rms", "_reward_rms"):
@@ -77,4 +89,4 @@ class RNDTransform(torchrl.envs.transforms.RNDTransform, Transform):
         unborn = [name for name in ("_obs_rms", "_reward_rms") if getattr(self, name) is None]
         upstream(state, prefix, *args)
         for statistics in filter(None, (getattr(self, name) for name in unborn)):
-            statistics.to(device_of(self.predictor_network) or input_device(self) or CPU)
+            statistics.to(weights_device(self.predictor_network, or_first=True) or input_device(self) or CPU)

@@ -9,16 +9,21 @@ import torchrl.envs
 from torch import nn
 
 from torchrl_devicefix.envs.transforms.device_cast import CastingTransformedEnv
-from torchrl_devicefix.envs.transforms.surroundings import data_device, flatten
-from torchrl_devicefix.placement.batched import layers
-from torchrl_devicefix.swap import Upstream, fix
+from torchrl_devicefix.state.parent_env import data_device, flatten
+from torchrl_devicefix.swap import Fix, Upstream, fix
+from torchrl_devicefix.workers.nesting import layers
 
+FIX = Fix(
+    "transforms.env_in_module",
+    "A module that holds a TransformedEnv cannot load its state, and moves the transforms away from the env.",
+    remedy="The parent loads what it saved, and keeps the env and its transforms together.",
+)
 _CHILDREN = ("_transform.", "base_env.")
 _WORK_ACROSS_DEVICES = (torchrl.envs.CatFrames, torchrl.envs.TimeMaxPool, torchrl.envs.VecNormV2)
 
 
 class _HeldTransformedEnv(torchrl.envs.TransformedEnv):
-    @fix("transforms.env_in_module")
+    @fix(FIX)
     def state_dict(self, upstream: Upstream, *args: Any, **kwargs: Any) -> Any:
         state = upstream(*args, **kwargs)
         # A parent's load looks the transforms' metadata up under the path that it walks. Only a save can put it there.
@@ -28,7 +33,7 @@ class _HeldTransformedEnv(torchrl.envs.TransformedEnv):
                 metadata[f"{prefix}_transform{path.removeprefix(prefix[:-1])}"] = dict(metadata[path])
         return state
 
-    @fix("transforms.env_in_module")
+    @fix(FIX)
     def _load_from_state_dict(self, upstream: Upstream, state: dict[str, Any], prefix: str, *args: Any) -> None:
         # The env saves its transform's entries as its own and nothing of its base env, but a parent module loads
         # by walking both children. It takes their entries from `state` once this method has returned.
@@ -43,7 +48,7 @@ class _HeldTransformedEnv(torchrl.envs.TransformedEnv):
             state.update({key: value for key, value in unsaved.items() if key.startswith(prefix)})
         upstream(state, prefix, *args)
 
-    @fix("transforms.env_in_module")
+    @fix(FIX)
     def _apply(self, upstream: Upstream, *args: Any, **kwargs: Any) -> Any:
         # A parent's `to` moves the transforms' tensors but not the env. It follows where it could not run otherwise.
         before = _operand_devices(self)

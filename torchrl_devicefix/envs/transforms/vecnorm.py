@@ -11,14 +11,19 @@ from tensordict import TensorDict, TensorDictBase
 from tensordict.utils import NestedKey
 from torch import Tensor
 
-from torchrl_devicefix.envs.transforms import running_stats
+from torchrl_devicefix.devices.backends import CPU
+from torchrl_devicefix.devices.location import devices_in
 from torchrl_devicefix.envs.transforms.rollback import Transform
-from torchrl_devicefix.envs.transforms.running_stats import in_shared_memory, is_lent, leaves, overwrite, suffixed
-from torchrl_devicefix.envs.transforms.surroundings import env_of, input_device
-from torchrl_devicefix.placement.devices import CPU
-from torchrl_devicefix.placement.whereabouts import devices_in
-from torchrl_devicefix.swap import Upstream, fix
+from torchrl_devicefix.state.parent_env import env_of, input_device
+from torchrl_devicefix.state.statistics import running_stats
+from torchrl_devicefix.state.statistics.running_stats import in_shared_memory, is_lent, leaves, overwrite, suffixed
+from torchrl_devicefix.swap import Fix, Upstream, fix
 
+FIX = Fix(
+    "transforms.vecnorm",
+    "The statistics of VecNorm and VecNormV2 stay behind on env.to(), and a load ties them to the source's.",
+    remedy="They follow the env and are copied on load. Sharing that you asked for stays.",
+)
 State = Mapping[str, Tensor]
 Convert = Callable[[Tensor], Tensor]
 _MOMENTS = ("loc", "var", "count")
@@ -27,11 +32,11 @@ _MOMENTS = ("loc", "var", "count")
 class VecNormV2(torchrl.envs.VecNormV2, Transform):
     """``torchrl.envs.VecNormV2`` whose statistics follow ``to()`` and are copied on load."""
 
-    @fix("transforms.vecnorm")
+    @fix(FIX)
     def _stats_are_shared(self, upstream: Upstream) -> bool:
         return self.stateful and in_shared_memory(leaves(self._loc, self._var, self._count))
 
-    @fix("transforms.vecnorm")
+    @fix(FIX)
     def _apply(self, upstream: Upstream, fn: Convert, recurse: bool = True) -> Any:
         if self.stateful and self._loc is not None and not self._stats_are_shared():
             # A tensordict that has a device goes on reporting it after its leaves have moved.
@@ -41,14 +46,14 @@ class VecNormV2(torchrl.envs.VecNormV2, Transform):
                     setattr(self, name, group.copy().clear_device_())
         return upstream(fn, recurse=recurse)
 
-    @fix("transforms.vecnorm")
+    @fix(FIX)
     def _stateful_update(self, upstream: Upstream, data: TensorDictBase) -> None:
         # Upstream moves the leaves to the statistics, and a tensordict that has a device moves them back.
         if data.device is not None and not self.frozen and (home := _home_of_moments(self)) not in (None, data.device):
             data = data.to(home)
         upstream(data)
 
-    @fix("transforms.vecnorm")
+    @fix(FIX)
     def _stateful_norm(self, upstream: Upstream, data: TensorDictBase) -> TensorDictBase:
         home, devices = _home_of_moments(self), devices_in(data)
         if home is None or len(devices) != 1 or home in devices:
@@ -58,11 +63,11 @@ class VecNormV2(torchrl.envs.VecNormV2, Transform):
             return upstream(data.to(home)).to(CPU)
         return upstream(data.to(device))  # it brings them to the data only if the tensordict names a device
 
-    @fix("transforms.vecnorm")
+    @fix(FIX)
     def get_extra_state(self, upstream: Upstream) -> Any:
         return _private_unless_shared(upstream())
 
-    @fix("transforms.vecnorm")
+    @fix(FIX)
     def set_extra_state(self, upstream: Upstream, state: State) -> None:
         if not self.stateful or (not state and (self._loc is None or env_of(self) is None)):
             return upstream(state)
@@ -96,7 +101,7 @@ class VecNorm(torchrl.envs.VecNorm, Transform, metaclass=_VecNormMeta):
 
     _td: Any
 
-    @fix("transforms.vecnorm")
+    @fix(FIX)
     def _apply(self, upstream: Upstream, fn: Convert, *args: Any, **kwargs: Any) -> Any:
         # It has no buffer that would remember the device for statistics loaded later.
         if (device := fn(torch.empty(0, device=_home(self))).device) != _home(self):
@@ -105,20 +110,20 @@ class VecNorm(torchrl.envs.VecNorm, Transform, metaclass=_VecNormMeta):
             self._td = _converted(self._td, fn)
         return upstream(fn, *args, **kwargs)
 
-    @fix("transforms.vecnorm")
+    @fix(FIX)
     def _update(self, upstream: Upstream, key: NestedKey, value: Tensor, N: int) -> Tensor:
         device = self._td.get(suffixed(key, "_sum")).device
         if device == value.device:
             return upstream(key, value, N)
         return upstream(key, value.to(device), N).to(value.device)  # shared statistics stay on the host
 
-    @fix("transforms.vecnorm")
+    @fix(FIX)
     def get_extra_state(self, upstream: Upstream) -> Any:
         if self._td is None and env_of(self) is not None:
             return None  # without upstream's warning that this state will not load
         return _private_unless_shared(upstream())
 
-    @fix("transforms.vecnorm")
+    @fix(FIX)
     def set_extra_state(self, upstream: Upstream, state: State | None) -> None:
         if state is None and (self._td is None or env_of(self) is None):
             upstream(state)

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
+from torchrl_devicefix.devices.backends import CPU
 from torchrl_devicefix.diagnostics.traffic import RULES, as_tensor
-from torchrl_devicefix.placement.devices import CPU
 from torchrl_devicefix.testing.simulator import fused_cells, in_flight, memory, options
 from torchrl_devicefix.testing.simulator.memory import NAME, is_simulated, on_device, to_host
 from torchrl_devicefix.testing.simulator.mixing import MixingRule

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from torchrl_devicefix.placement.devices import CPU
+from torchrl_devicefix.devices.backends import CPU
 
 NAME = "sim"
 #: PyTorch's own name for the slot, which is valid before the slot is renamed too.

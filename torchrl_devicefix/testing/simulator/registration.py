@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from torchrl_devicefix.swap.workers import repeat_in_workers
+from torchrl_devicefix.swap.inheritance import repeat_in_workers
 from torchrl_devicefix.testing.simulator import (
     compiling,
     device_module,

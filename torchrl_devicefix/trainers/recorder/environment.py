@@ -8,13 +8,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from torchrl.envs import EnvBase, ParallelEnv
+from torchrl.envs import EnvBase
 from torchrl.trainers import LogValidationReward
 
-import torchrl_devicefix
-from torchrl_devicefix.placement.batched import batched_base
-from torchrl_devicefix.placement.env_snapshot import restore_env, snapshot_env
-from torchrl_devicefix.placement.process_state import process_state_kept
+from torchrl_devicefix.state.env_snapshot import restore_env, snapshot_env
+from torchrl_devicefix.state.statistics.copying import copy_env_state
+from torchrl_devicefix.state.streams import process_state_kept
+from torchrl_devicefix.workers.calls import has_lost_a_worker
+from torchrl_devicefix.workers.nesting import batched_base
 
 # Closed envs, each with the state of the workers that ended with it. Recorders may share an env.
 _closed: weakref.WeakKeyDictionary[EnvBase, Any] = weakref.WeakKeyDictionary()
@@ -75,7 +76,7 @@ def close_environment(recorder: LogValidationReward) -> None:
         try:
             if sys.exc_info()[0] is None:  # for evaluations after training, when the collector is gone
                 copy_statistics(recorder)
-            _closed[env] = None if batched is None else snapshot_env(batched)
+            _closed[env] = None if batched is None else snapshot_env(batched, whole=True)
         finally:
             env.close()
 
@@ -85,13 +86,7 @@ def copy_statistics(recorder: LogValidationReward) -> None:
     source = getattr(recorder, "statistics_from", None)
     if source is not None and not getattr(source, "__dict__", {}).get("closed"):
         with process_state_kept(recorder.environment.device):
-            torchrl_devicefix.copy_env_state(source, recorder.environment)
-
-
-def has_lost_a_worker(batched: EnvBase | None) -> bool:
-    if not isinstance(batched, ParallelEnv) or batched.is_closed:
-        return False
-    return any(worker._closed or not worker.is_alive() for worker in batched._workers)
+            copy_env_state(source, recorder.environment)
 
 
 def _is_env(candidate: object) -> bool:

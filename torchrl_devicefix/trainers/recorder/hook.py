@@ -12,10 +12,10 @@ from tensordict import TensorDictBase
 from torchrl.envs import ExplorationType
 from torchrl.trainers import LogValidationReward as _Stock
 
-from torchrl_devicefix.placement.devices import device_of
-from torchrl_devicefix.placement.process_state import process_state_kept
-from torchrl_devicefix.placement.shadowing import shadowed
-from torchrl_devicefix.swap import Upstream, fix
+from torchrl_devicefix.devices.location import weights_device
+from torchrl_devicefix.state.streams import process_state_kept
+from torchrl_devicefix.swap import Fix, Upstream, fix
+from torchrl_devicefix.swap.steering import shadowed
 from torchrl_devicefix.trainers.recorder.environment import (
     check_environment,
     close_environment,
@@ -23,19 +23,36 @@ from torchrl_devicefix.trainers.recorder.environment import (
     open_environment,
 )
 from torchrl_devicefix.trainers.recorder.hydra_policy import copies_made_by_hydra, trained_policy
-from torchrl_devicefix.trainers.recorder.isolation import evaluating, generators_kept
+from torchrl_devicefix.trainers.recorder.isolation import evaluating
 from torchrl_devicefix.trainers.recorder.rollouts import env_stand_in, module_behind
 from torchrl_devicefix.trainers.recorder.state import RecorderState
 
+EVALUATION = Fix(
+    "recorder.evaluation",
+    "The recorder takes only a TransformedEnv, closes it on every call, and disturbs training.",
+    remedy="It takes any env or EnvCreator on any device, keeps it open until training ends, dumps every video, and"
+    " restores modes, random streams and statistics.",
+)
+DETERMINISTIC = Fix(
+    "recorder.deterministic",
+    "The recorder explores by default, against its documentation.",
+    remedy="The default is `ExplorationType.DETERMINISTIC`.",
+)
+HYDRA_POLICY = Fix(
+    "recorder.hydra_policy",
+    "A recorder given ${actor} by Hydra evaluates an untrained copy.",
+    remedy="It evaluates the network in training.",
+)
+
 
 class _Evaluation(_Stock):
-    @fix("recorder.evaluation")
+    @fix(EVALUATION)
     def __init__(self, upstream: Upstream, *, statistics_from: Any = None, **kwargs: Any) -> None:
         upstream(**kwargs)
         if statistics_from is not None:
             self.statistics_from = statistics_from
 
-    @fix("recorder.evaluation")
+    @fix(EVALUATION)
     def __call__(self, upstream: Upstream, batch: TensorDictBase | None) -> dict[str, Any] | None:
         if self._count % self.record_interval:
             with shadowed(self, environment=env_stand_in(self.environment, self.log_keys)):
@@ -44,15 +61,14 @@ class _Evaluation(_Stock):
             env, policy = open_environment(self), module_behind(self.policy_exploration)
             copy_statistics(self)
             with (
-                process_state_kept(env.device, device_of(policy)),
-                generators_kept(policy),
+                process_state_kept(env.device, weights_device(policy, or_first=True), policy=policy),
                 evaluating(policy),
                 evaluating(env),
                 shadowed(self, environment=env_stand_in(env, self.log_keys)),
             ):
                 return upstream(batch)
 
-    @fix("recorder.evaluation")
+    @fix(EVALUATION)
     def register(self, upstream: Upstream, trainer: torchrl.trainers.Trainer, name: str = "recorder") -> None:
         check_environment(self.environment)
         upstream(trainer, name)
@@ -61,20 +77,20 @@ class _Evaluation(_Stock):
 
 
 class _Deterministic(_Stock):
-    @fix("recorder.deterministic")
+    @fix(DETERMINISTIC)
     def __init__(self, upstream: Upstream, **kwargs: Any) -> None:
         kwargs.setdefault("exploration_type", ExplorationType.DETERMINISTIC)
         upstream(**kwargs)
 
 
 class _HydraPolicy(_Stock):
-    @fix("recorder.hydra_policy")
+    @fix(HYDRA_POLICY)
     def __init__(self, upstream: Upstream, **kwargs: Any) -> None:
         upstream(**kwargs)
         if copies := copies_made_by_hydra(self.policy_exploration):
             self._copies_made_by_hydra = copies
 
-    @fix("recorder.hydra_policy")
+    @fix(HYDRA_POLICY)
     def register(self, upstream: Upstream, trainer: torchrl.trainers.Trainer, name: str = "recorder") -> None:
         upstream(trainer, name)
         _replace_copies(self, trainer)
@@ -99,18 +115,18 @@ Recorder = LogValidationReward
 class _Trainer(torchrl.trainers.Trainer):
     """Scripts and torchrl's ``make_trainer`` also add the recorder with ``register_op``, past its ``register``."""
 
-    @fix("recorder.hydra_policy")
+    @fix(HYDRA_POLICY)
     def _setup_hook(self, upstream: Upstream) -> None:
         for recorder in _recorders(self):
             _replace_copies(recorder, self)
         upstream()
 
-    @fix("recorder.evaluation")
+    @fix(EVALUATION)
     def _shutdown_hook(self, upstream: Upstream) -> None:
         with _closing_recorders(self):
             upstream()
 
-    @fix("recorder.evaluation")
+    @fix(EVALUATION)
     def shutdown(self, upstream: Upstream) -> None:
         with _closing_recorders(self):
             upstream()

@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-import torch
 from torch import nn
 from torchrl.envs import EnvBase, ParallelEnv, SerialEnv, VecNorm, VecNormV2
 from torchrl.record import VideoRecorder
 
-from torchrl_devicefix.placement.batched import batched_base, call_in_workers
-from torchrl_devicefix.trainers.recorder.environment import has_lost_a_worker
+from torchrl_devicefix.workers.calls import call_in_workers, has_lost_a_worker
+from torchrl_devicefix.workers.nesting import batched_base
 
 _held_in_this_worker: list[ExitStack] = []
 
@@ -33,17 +32,6 @@ def evaluating(subject: object) -> Iterator[None]:
         elif batched is not None:
             call_in_workers(batched, _start_evaluating)
             undo.callback(_release_workers, batched)
-        yield
-
-
-@contextmanager
-def generators_kept(policy: object) -> Iterator[None]:
-    """Put back the streams of ``ProbabilisticActor(generator=...)`` and the like, which training draws from too."""
-    with ExitStack() as undo:
-        for module in policy.modules() if isinstance(policy, nn.Module) else ():
-            for value in vars(module).values():
-                if isinstance(value, torch.Generator):
-                    undo.callback(value.set_state, value.get_state())
         yield
 
 

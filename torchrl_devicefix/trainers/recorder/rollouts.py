@@ -13,9 +13,11 @@ from torchrl.envs import Compose, EnvBase, InitTracker, TransformedEnv
 from torchrl.envs.utils import _make_compatible_policy
 from torchrl.modules.utils.utils import _compute_missing_env_transforms
 
-from torchrl_devicefix.placement.batched import batched_base, call_in_workers, layers
-from torchrl_devicefix.placement.devices import CPU, device_of
-from torchrl_devicefix.placement.step_mover import StepMover
+from torchrl_devicefix.devices.backends import CPU
+from torchrl_devicefix.devices.location import weights_device
+from torchrl_devicefix.devices.step_mover import StepMover
+from torchrl_devicefix.workers.calls import call_in_workers
+from torchrl_devicefix.workers.nesting import batched_base, layers
 
 Policy = Callable[[TensorDictBase], TensorDictBase]
 _ADDED_BY_UPSTREAM = ("mask", "traj_ids")
@@ -51,7 +53,7 @@ def _rollout(env: EnvBase, *, policy: Any, auto_cast_to_device: bool, **kwargs: 
     # Buffers made under inference mode could never be updated outside it.
     with torch.inference_mode(False), torch.no_grad():
         module = module_behind(policy)
-        env, policy_device = _with_recurrent_state(env, module), device_of(module)
+        env, policy_device = _with_recurrent_state(env, module), weights_device(module, or_first=True)
         if policy_device is not None and (env.device is None or policy_device != env.device):
             policy = _make_compatible_policy(policy, env.observation_spec, env=env, fast_wrap=True)
             policy, kwargs["trust_policy"] = _across_devices(policy, policy_device), True

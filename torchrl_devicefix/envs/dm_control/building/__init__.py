@@ -1,0 +1,1 @@
+"""Building a DMControl env: its arguments, specs, seeds and copies."""

@@ -1,0 +1,93 @@
+"""Rollouts. One with random actions stays in numpy, and makes its tensors once, at the end."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict, TensorDictBase, lazy_legacy
+from torchrl.envs.libs import dm_control as stock
+
+from torchrl_devicefix.envs.dm_control.fast import random_action, transitions
+from torchrl_devicefix.envs.dm_control.fast.step import LOOP, LOOP_METHODS, advance, has_hooks_between_steps
+from torchrl_devicefix.envs.dm_control.fast.stepper import FIX, FLAGS, Stepper, raised_flags, stepper_for
+from torchrl_devicefix.swap import StandIn, Upstream, fix
+
+_RANDOM_ROLLOUT = StandIn(
+    FIX,
+    stock.DMControlWrapper,
+    *LOOP_METHODS,
+    *("step_and_maybe_reset", "_rollout_stop_early", "_rollout_nonstop", "rand_action", "reset", "_reset"),
+    wraps=("rollout",),
+    unless=has_hooks_between_steps,
+)
+
+# A random rollout takes any value of the first options, and only these values of the others.
+_FREE_OPTIONS = ("break_when_any_done", "return_contiguous", "trust_policy")
+_DEFAULTS = {
+    **dict.fromkeys(("actions", "tensordict", "out", "storing_device", "break_when_all_done")),
+    **dict.fromkeys(("auto_cast_to_device", "set_truncated", "set_state"), False),
+    "auto_reset": True,
+}
+
+
+class _FastRollout(stock.DMControlWrapper):
+    @fix(FIX)
+    def rollout(
+        self, upstream: Upstream, max_steps: int, policy: Any = None, callback: Any = None, **options: Any
+    ) -> TensorDictBase:
+        if policy is None and callback is None and type(max_steps) is int and max_steps > 0 and _are_plain(options):
+            stepper = stepper_for(self, _RANDOM_ROLLOUT)
+            if stepper is not None and stepper.action_is_array and random_action.COMPOSITE.holds(self.full_action_spec):
+                stop = options.get("break_when_any_done")
+                return _random_rollout(self, stepper, max_steps, stop_early=stop is None or bool(stop))
+        return upstream(max_steps, policy, callback, **options)
+
+    @fix(FIX)
+    def _rollout_stop_early(self, upstream: Upstream, **options: Any) -> list[TensorDictBase]:
+        if stepper_for(self, LOOP) is None or not transitions.wants_plain_loop(options):
+            return upstream(**options)
+        return transitions.until_done(self, advance, options)
+
+
+def _are_plain(options: dict[str, Any]) -> bool:
+    return not lazy_legacy() and all(
+        name in _FREE_OPTIONS or (name in _DEFAULTS and value is _DEFAULTS[name]) for name, value in options.items()
+    )
+
+
+def _random_rollout(env: Any, stepper: Stepper, max_steps: int, stop_early: bool) -> TensorDict:
+    starts = {0: env.reset()}
+    spec = env.full_action_spec[stepper.action_key]
+    draw_on_host = random_action.host_sampler(env, spec)
+    actions, rows, ends = [], [], {}
+    for index in range(max_steps):
+        action: Any = spec.rand() if draw_on_host is None else draw_on_host()
+        actions.append(action)
+        time_step, reward = stepper.simulate(env, action.numpy(force=True) if draw_on_host is None else action)
+        rows.append(stepper.read(time_step, reward))
+        if raised := raised_flags(time_step):
+            ends[index] = raised
+            if stop_early:
+                break
+            if index + 1 < max_steps:
+                starts[index + 1] = env.reset()
+
+    length = len(actions)
+    columns = {key: np.array([row[key] for row in rows]) for key in rows[0]}
+    del rows  # pixels are large
+    for flag in FLAGS:
+        columns[flag] = np.zeros((length, 1), bool)
+        columns[flag][[index for index, raised in ends.items() if flag in raised]] = True
+    outputs = stepper.tensors(columns)
+
+    # Each step starts from the outputs of the one before it, or from a reset.
+    inputs = {key: outputs[key].roll(1, 0) for key in starts[0].keys()}  # noqa: SIM118
+    for index, start in starts.items():
+        for key, column in inputs.items():
+            column[index] = start[key]
+    inputs[stepper.action_key] = torch.stack(actions) if draw_on_host is None else torch.from_numpy(np.array(actions))
+    shape = torch.Size([length])
+    inputs["next"] = TensorDict._new_unsafe(outputs, shape, stepper.device)
+    return TensorDict._new_unsafe(inputs, shape, stepper.device).refine_names("time")

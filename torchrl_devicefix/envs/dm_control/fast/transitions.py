@@ -1,0 +1,105 @@
+"""From one step to the next, for an env with no batch and no nested keys."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from tensordict import TensorDict, TensorDictBase, is_tensor_collection
+from torchrl.envs.utils import _StepMDP, _terminated_or_truncated
+
+from torchrl_devicefix.swap import Fix, StandIn
+
+NO_BATCH = torch.Size()
+_EMPTY = vars(TensorDict._new_unsafe({}, NO_BATCH))
+_TENSORS = {torch.Tensor}
+
+Advance = Callable[[Any, Any], tuple[Any, Any, Any] | None]
+"""Steps an env. Returns the stepped tensordict, the next one, and whether it is done, or ``None`` to hand over."""
+
+
+def unbatched(entries: dict[str, Any], device: torch.device | None) -> TensorDict:
+    """A tensordict that takes over ``entries``, which are on ``device``, with no check and no copy."""
+    tensordict = TensorDict.__new__(TensorDict)
+    tensordict.__dict__.update(_EMPTY)
+    tensordict._tensordict, tensordict._device = entries, device
+    return tensordict
+
+
+def is_plain(tensordict: Any) -> bool:
+    """Whether the tensordict has no batch, no mask of partial steps and no outputs that were set in advance."""
+    if type(tensordict) is not TensorDict or tensordict._batch_size:
+        return False
+    entries = tensordict._tensordict
+    return "next" not in entries and "_step" not in entries
+
+
+def step_mdp_gate(fix: Fix) -> StandIn:
+    """For a fast path that calls ``next_root``."""
+    return StandIn(fix, _StepMDP, "__call__", "_exclude", "_grab_and_place")
+
+
+def has_loop_options(env: Any) -> str | None:
+    state = env.__dict__
+    if state.get("_compiled_step_and_maybe_reset") or state.get("_torchrl_native_autoreset"):
+        return "the env is compiled, or resets by itself"
+    return None
+
+
+def next_root(step_mdp: Any, tensordict: TensorDict) -> TensorDict:
+    """What upstream's ``step_mdp`` makes of a tensordict that has just been stepped."""
+    entries, dropped = tensordict._tensordict, step_mdp.exclude_from_root
+    root = {}
+    for key, value in entries.items():
+        if key not in dropped:
+            root[key] = value if type(value) is torch.Tensor else _shallow_copy(value)
+        elif dropped[key] is not None:  # only a part of it is dropped
+            return step_mdp(tensordict)
+    outputs = entries["next"]._tensordict
+    for key in step_mdp.keys_from_next:
+        if type(value := outputs.get(key)) is not torch.Tensor:  # such as a key that a transform writes only at reset
+            return step_mdp(tensordict)
+        root[key] = value
+    return unbatched(root, tensordict._device)
+
+
+def _shallow_copy(value: Any) -> Any:
+    # A collector keeps such a tensordict in every step.
+    if type(value) is TensorDict and not value._batch_size and set(map(type, value._tensordict.values())) == _TENSORS:
+        return unbatched(dict(value._tensordict), value._device)
+    return value.copy() if is_tensor_collection(value) else value
+
+
+def _step_copy(step: Any) -> Any:
+    if type(step) is not TensorDict or step._batch_size:
+        return step.copy()
+    entries = step._tensordict.items()
+    return unbatched({key: v if type(v) is torch.Tensor else _shallow_copy(v) for key, v in entries}, step._device)
+
+
+def wants_plain_loop(options: dict[str, Any]) -> bool:
+    """Whether these arguments of ``_rollout_stop_early`` leave nothing to do but act and step."""
+    special = ("break_when_all_done", "auto_cast_to_device", "storing_device")
+    return options["callback"] is None and not any(options[name] for name in special)
+
+
+def until_done(env: Any, advance: Advance, options: dict[str, Any]) -> list[TensorDictBase]:
+    tensordict, policy = options["tensordict"], options["policy"]
+    steps: list[TensorDictBase] = []
+    for _ in range(options["max_steps"]):
+        if (acted := policy(tensordict)) is not tensordict:
+            tensordict.update(acted)
+        stepped, tensordict, done = advance(env, tensordict) or _advance_with_upstream(env, tensordict)
+        steps.append(_step_copy(stepped))  # the policy, or the caller, may have kept its input
+        if done:
+            break
+    return steps
+
+
+def _advance_with_upstream(env: Any, tensordict: Any) -> tuple[Any, Any, Any]:
+    stepped = env.step(tensordict)
+    root = env._step_mdp(stepped)
+    if env._post_step_mdp_hooks is not None:
+        stepped, root = env._post_step_mdp_hooks(stepped, root)
+    return stepped, root, _terminated_or_truncated(root, env.full_done_spec, key=None)

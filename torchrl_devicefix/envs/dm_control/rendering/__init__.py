@@ -1,0 +1,1 @@
+"""Choosing an OpenGL device, and explaining a missing back end."""

@@ -1,0 +1,1 @@
+"""What every save and load shares: the envelope, the transaction, random streams and snapshots."""

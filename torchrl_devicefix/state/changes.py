@@ -1,0 +1,122 @@
+"""The difference between two trees of dicts, arrays and plain values, down to the elements of an array.
+
+A *frozen* tree is a copy to compare with later. A *change* is one of the tuples below. *Marks* say which places of a
+tree are meant: ``True`` for all, a dict for some entries, or a boolean array for some elements.
+"""
+
+from __future__ import annotations
+
+import copy
+import zlib
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from torchrl_devicefix.state import codec
+
+VALUE = "value"  # (VALUE, value)
+ELEMENTS = "elements"  # (ELEMENTS, shape, flat indices, values)
+ENTRIES = "entries"  # (ENTRIES, changes by key, the order of the keys if that is new)
+GONE: Any = ("gone",)
+Change = tuple[Any, ...] | None
+# A larger value is known by its checksum alone. Textures and data sets are large, and hardly ever change.
+_LARGEST_COPY = 1 << 20
+
+
+def frozen(value: Any, with_checksums: bool = True) -> Any:
+    """Without checksums, large values count as unchanged."""
+    if isinstance(value, dict):
+        return _like(value, {key: frozen(item, with_checksums) for key, item in value.items()})
+    data: Any = value if isinstance(value, np.ndarray) else codec.dumps(value)
+    if memoryview(data).nbytes <= _LARGEST_COPY:
+        return copy.copy(data)
+    if not with_checksums:
+        return SimpleNamespace(checksum=None)
+    if data is value and not value.flat[:: 1 << 10].any() and not value.any():  # a table that is yet to be filled
+        return np.zeros(value.shape, value.dtype)
+    return SimpleNamespace(checksum=_checksum(data))
+
+
+def difference(old: Any, value: Any) -> Change:
+    """What turns the frozen ``old`` into ``value``."""
+    if isinstance(old, dict) and type(old) is type(value):
+        changes = {key: difference(old[key], item) if key in old else (VALUE, item) for key, item in value.items()}
+        changes = {key: change for key, change in changes.items() if change} | dict.fromkeys(old.keys() - value, GONE)
+        order = None if list(old) == list(value) else list(value)
+        return (ENTRIES, changes, order) if changes or order else None
+    if isinstance(old, np.ndarray) and _are_alike(old, value):
+        as_bytes = f"V{old.itemsize}"  # so that NaN equals itself
+        indices = np.flatnonzero(np.ravel(old).view(as_bytes) != np.ravel(value).view(as_bytes))
+        return (ELEMENTS, old.shape, indices, np.ravel(value)[indices]) if indices.size else None
+    if isinstance(old, SimpleNamespace):
+        data = value if isinstance(value, np.ndarray) else codec.dumps(value)
+        return None if old.checksum is None or old.checksum == _checksum(data) else (VALUE, value)
+    return None if isinstance(old, bytes) and old == codec.dumps(value) else (VALUE, value)
+
+
+def changed(tree: Any, change: Change, is_frozen: bool = False, path: str = "") -> Any:
+    """A tree with the change. It shares the rest with ``tree``, which stays as it is."""
+    match change:
+        case None:
+            return tree
+        case "value", value:
+            return frozen(value) if is_frozen else value
+        case "elements", shape, indices, values if isinstance(tree, np.ndarray) and tree.shape == shape:
+            (array := tree.copy()).flat[indices] = values
+            return array
+        case "entries", changes, order if isinstance(tree, dict):
+            entries = dict(tree)
+            for key, own in changes.items():
+                entries[key] = GONE if own == GONE else changed(tree.get(key), own, is_frozen, f"{path}.{key}")
+            keys = dict.fromkeys([*(order or ()), *entries])
+            return _like(tree, {key: entries[key] for key in keys if entries.get(key, GONE) is not GONE})
+    if is_frozen:
+        return tree
+    raise ValueError(f"this env has nothing like its {path.lstrip('.').removeprefix('python.')}")
+
+
+def marked(marks: Any, change: Change) -> Any:
+    """``marks``, and the places that ``change`` touches."""
+    match change:
+        case None:
+            return marks
+        case "elements", shape, indices, _ if marks is None or getattr(marks, "shape", None) == shape:
+            (mask := np.zeros(shape, bool)).flat[indices] = True
+            return mask if marks is None else mask | marks
+        case "entries", changes, _ if isinstance(marks, dict | None):
+            return {**(marks or {}), **{key: marked((marks or {}).get(key), own) for key, own in changes.items()}}
+    return True
+
+
+def reverted(value: Any, old: Any, marks: Any) -> Any:
+    """``value``, with the marked places as they are in the frozen ``old``."""
+    if marks is None or isinstance(old, SimpleNamespace):
+        return value
+    if isinstance(old, dict) and (marks is True or isinstance(marks, dict)):
+        own = value if isinstance(value, dict) else {}
+        entries = {
+            key: reverted(own.get(key, GONE), old.get(key, GONE), True if marks is True else marks.get(key))
+            for key in {**old, **own}
+        }
+        return _like(old, {key: item for key, item in entries.items() if item is not GONE})
+    if isinstance(old, np.ndarray):
+        by_element = isinstance(marks, np.ndarray) and _are_alike(old, value) and marks.shape == old.shape
+        return np.where(marks, old, value) if by_element else old.copy()
+    return codec.loads(old) if isinstance(old, bytes) else GONE if marks is True else value
+
+
+def _like(mapping: dict[Any, Any], entries: dict[Any, Any]) -> dict[Any, Any]:
+    if type(mapping) is dict:
+        return entries
+    (twin := copy.copy(mapping)).clear()
+    twin.update(entries)
+    return twin
+
+
+def _are_alike(array: np.ndarray, value: Any) -> bool:
+    return isinstance(value, np.ndarray) and (value.shape, value.dtype) == (array.shape, array.dtype)
+
+
+def _checksum(data: Any) -> int:
+    return zlib.crc32(np.ascontiguousarray(data).data if isinstance(data, np.ndarray) else data)

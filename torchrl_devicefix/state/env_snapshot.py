@@ -1,0 +1,213 @@
+"""Everything that decides an env's next steps, through any nesting of transformed, serial and parallel envs.
+
+The state of the outermost transforms is not in a snapshot, since stock torchrl saves it: it is passed in beside one.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import logging
+import warnings
+from collections import OrderedDict
+from collections.abc import Mapping
+from typing import Any
+
+from torchrl.envs import EnvBase, ParallelEnv, SerialEnv, TransformedEnv
+from torchrl.envs.transforms import RandomTruncationTransform
+
+from torchrl_devicefix.devices.backends import CPU
+from torchrl_devicefix.devices.location import spec_devices
+from torchrl_devicefix.state import seeds
+from torchrl_devicefix.state.components import guard_contents, guard_module
+from torchrl_devicefix.state.host_copies import copy_state, decode_tensordict, encode_tensordict
+from torchrl_devicefix.state.streams import bookmark, read_streams, set_streams
+from torchrl_devicefix.state.transaction import on_failure, transaction
+from torchrl_devicefix.state.worker_loads import load_in_workers
+from torchrl_devicefix.workers.calls import call_in_workers
+from torchrl_devicefix.workers.nesting import batched_base, layers
+
+Snapshot = Mapping[str, Any]
+# What upstream's transforms know of the running episode and leave out of their state dicts.
+_EPISODE_ATTRIBUTES = {RandomTruncationTransform: ("_horizons", "_first_episode", "_initialized")}
+
+
+class Outcome(enum.Enum):
+    RESUMED = enum.auto()
+    NEW_EPISODE = enum.auto()
+    ANOTHER_RUN = enum.auto()
+
+
+def snapshot_env(env: EnvBase, whole: bool = False) -> dict[str, Any]:
+    """Copy an env's state to the host. ``whole`` adds what stock saves. A closed batched env is started anew."""
+    return {**_snapshot(env, whole, False), "shapes": _shapes(env)}
+
+
+def restore_env(
+    env: EnvBase, snapshot: Snapshot | None, state: Any = None, same_run: bool = True, **options: Any
+) -> Outcome:
+    """Load stock's ``state`` of the env, and as much of the snapshot as fits. Unless it resumes, it needs a reset."""
+    with transaction():
+        if snapshot is None:
+            _load(env, None, state, False, False, options)
+            return Outcome.NEW_EPISODE
+        saved = [leaf.get("seeds") for leaf in _leaves(snapshot)]
+        same_run = same_run and all(map(seeds.is_same_run, _seeds_given(env), saved))
+        misfit = reason = _other_shapes(snapshot["shapes"], _shapes(env)) or _other_nesting(env, snapshot)
+        # The episode, else the statistics of all transforms, else what stock would load.
+        for part, resume in [(snapshot, True), (snapshot, False), (None, False)][not same_run or bool(misfit) :]:
+            try:
+                with transaction():
+                    resumed = _load(env, part, state, resume, False, options)
+                break
+            except (ValueError, RuntimeError, KeyError) as error:
+                if part is None and misfit:
+                    raise ValueError(
+                        f"The state does not fit this env: {misfit}. Nothing was loaded: {error}"
+                    ) from error
+                if part is None:
+                    raise
+                reason = reason or str(error).strip().rpartition("\n")[2].rstrip(".")
+        if reason:
+            warnings.warn(f"The env is not the one that was saved, so it starts a new episode: {reason}.", stacklevel=4)
+    if not same_run:
+        logging.getLogger("torchrl_devicefix").info("The env has another seed than the saved one, and keeps its own.")
+        return Outcome.ANOTHER_RUN
+    return Outcome.RESUMED if resumed else Outcome.NEW_EPISODE
+
+
+def has_every_simulation(snapshot: Snapshot) -> bool:
+    return all(leaf["simulation"] is not None for leaf in _leaves(snapshot))
+
+
+def _leaves(snapshot: Snapshot) -> list[Snapshot]:
+    return [leaf for worker in snapshot["workers"] for leaf in _leaves(worker)] if "workers" in snapshot else [snapshot]
+
+
+def _seeds_given(env: EnvBase) -> list[tuple[int, ...]]:
+    if (batched := batched_base(env)) is None:
+        return [seeds.seeds_given(list(layers(env))[-1])]
+    return [given for worker in call_in_workers(batched, _seeds_given) for given in worker]
+
+
+def _snapshot(env: EnvBase, whole: bool, owns_process: bool) -> dict[str, Any]:
+    *transformed, base = layers(env)
+    transforms = [_snapshot_transform(layer.transform, whole or layer is not env) for layer in transformed]
+    snapshot: dict[str, Any] = {"transforms": transforms}
+    if isinstance(base, SerialEnv | ParallelEnv):
+        arguments = [(whole or base is not env, isinstance(base, ParallelEnv))] * base.num_workers
+        snapshot["workers"] = call_in_workers(base, _snapshot, arguments)
+        # Workers take all that is not an action from these, and a partial reset shows them to the transforms.
+        snapshot["buffers"] = encode_tensordict(base.shared_tensordict_parent) if base._use_buffers else None
+    else:
+        snapshot |= {"simulation": _simulation_of(base), "seeds": seeds.seeds_of_run(base)}
+    if owns_process:
+        snapshot["random"] = read_streams(spec_devices(env), with_python=True)
+    return snapshot
+
+
+def _snapshot_transform(transform: Any, with_state: bool) -> dict[str, Any]:
+    attributes = {
+        path: {name: getattr(module, name) for name in names if hasattr(module, name)}
+        for path, module in transform.named_modules()
+        for kind, names in _EPISODE_ATTRIBUTES.items()
+        if isinstance(module, kind)
+    }
+    state = transform.state_dict()
+    metadata = getattr(state, "_metadata", None)  # workers and some formats drop it from stock's entry
+    return copy_state({"state": state if with_state else None, "metadata": metadata, "attributes": attributes})
+
+
+def _simulation_of(env: EnvBase) -> Any:
+    # Asked of the class, because a wrapper passes unknown attributes on to what it wraps.
+    if hasattr(type(env), "get_simulation_state"):
+        with contextlib.suppress(NotImplementedError):
+            return copy_state(env.get_simulation_state())
+    return None
+
+
+def _load(
+    env: EnvBase, snapshot: Snapshot | None, state: Any, resume: bool, owns_process: bool, options: dict[str, Any]
+) -> bool:
+    """Say whether every simulation is back."""
+    *transformed, base = layers(env)
+    if snapshot is not None and (misfit := _other_nesting(env, snapshot)):
+        raise ValueError(misfit)
+    for depth, layer in enumerate(transformed):
+        saved = snapshot["transforms"][depth] if snapshot else {}
+        _load_transform(layer, saved, state if layer is env else None, resume, options)
+    state = state if base is env else None
+    if isinstance(base, SerialEnv | ParallelEnv):
+        if snapshot is None and state is None:
+            return False
+        workers = snapshot["workers"] if snapshot else [None] * base.num_workers
+        pairs = zip(workers, _by_worker(state, base.num_workers), strict=True)
+        arguments = [(*pair, resume, isinstance(base, ParallelEnv), options) for pair in pairs]
+        resume = all(load_in_workers(base, _load, arguments))
+        if resume and snapshot and base._use_buffers and snapshot["buffers"] is not None:
+            guard_contents(base.shared_tensordict_parent)
+            base.shared_tensordict_parent.update_(decode_tensordict(snapshot["buffers"]))
+    else:
+        if state:  # a collector saves nothing of a plain env, which would then miss the keys of its parameters
+            guard_module(base)
+            base.load_state_dict(state, **options)
+        resume = resume and snapshot is not None and _load_simulation(base, snapshot)
+    if resume and snapshot and owns_process and "random" in snapshot:
+        on_failure(bookmark(spec_devices(env)))
+        set_streams(snapshot["random"], spec_devices(env))
+    return resume
+
+
+def _load_transform(env: TransformedEnv, saved: Snapshot, state: Any, resume: bool, options: dict[str, Any]) -> None:
+    guard_module(env.transform)
+    if state is not None:
+        if saved.get("metadata") is not None and not hasattr(state, "_metadata"):
+            vars(state := OrderedDict(state))["_metadata"] = saved["metadata"]
+        env.load_state_dict(state, **options)
+    elif saved.get("state") is not None:
+        env.transform.load_state_dict(copy_state(saved["state"]))
+    for path, module in env.transform.named_modules() if resume else ():
+        for name, value in copy_state(saved["attributes"].get(path, {}), env.device or CPU).items():
+            setattr(module, name, value)
+
+
+def _load_simulation(env: Any, snapshot: Snapshot) -> bool:
+    if snapshot["simulation"] is None or not hasattr(type(env), "set_simulation_state"):
+        return False
+    if not hasattr(type(env), "_undoes_failed_simulation_loads") and (before := _simulation_of(env)) is not None:
+        on_failure(env.set_simulation_state, before)
+    env.set_simulation_state(copy_state(snapshot["simulation"]))
+    seeds.join_run(env, snapshot.get("seeds", seeds.seeds_of_run(env)))
+    return True
+
+
+def _by_worker(state: Any, count: int) -> list[Any]:
+    names = [f"worker{index}" for index in range(count)]
+    if state is None or "worker0" not in state:
+        return [state] * count
+    if missing := [name for name in names if name not in state]:
+        raise KeyError(f"The state lacks {', '.join(missing)}; this env has {count} workers.")
+    return [state[name] for name in names]
+
+
+def _shapes(env: EnvBase) -> dict[str, list[int]]:
+    specs = (*env.full_observation_spec.items(True, True), *env.full_action_spec.items(True, True))
+    return {str(key): list(spec.shape) for key, spec in specs if spec is not None}
+
+
+def _other_shapes(saved: Mapping[str, list[int]] | None, here: Mapping[str, list[int]]) -> str | None:
+    for key in () if saved is None else sorted({*saved, *here}):
+        if saved and saved.get(key) != here.get(key):
+            return f"{key!r} is {saved.get(key, 'absent')} there and {here.get(key, 'absent')} here"
+    return None
+
+
+def _other_nesting(env: EnvBase, snapshot: Snapshot) -> str | None:
+    def describe(transformed: int, workers: int) -> str:
+        base = f"a batch of {workers} envs" if workers else "a single env"
+        return f"{base} under {transformed} TransformedEnv" if transformed else base
+
+    saved = describe(len(snapshot["transforms"]), len(snapshot.get("workers", ())))
+    batched = batched_base(env)
+    here = describe(len(list(layers(env))) - 1, 0 if batched is None else batched.num_workers)
+    return None if saved == here else f"it is of {saved}, and this is {here}"

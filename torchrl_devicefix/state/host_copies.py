@@ -1,0 +1,65 @@
+"""Copies of state that no later step changes and that load on any machine."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+import torch
+from tensordict import LazyStackedTensorDict, NonTensorData, NonTensorStack, TensorDict, TensorDictBase
+
+from torchrl_devicefix.devices.backends import CPU
+
+
+def copy_state(state: Any, device: torch.device | None = CPU) -> Any:
+    """Copy the containers and tensors of a state dict to ``device``, or each on its own device if that is ``None``."""
+    if isinstance(state, torch.Tensor):
+        if torch.nn.parameter.is_lazy(state) or state.is_meta:
+            return state
+        return state.detach().to(device or state.device, copy=True)
+    if isinstance(state, dict):
+        copied = copy.copy(state)  # keeps a state dict's _metadata
+        copied.update((key, copy_state(value, device)) for key, value in state.items())
+        return copied
+    if type(state) in (list, tuple):
+        return type(state)(copy_state(value, device) for value in state)
+    return state
+
+
+def without_devices(state: Any) -> Any:
+    """Blank the devices that the state dicts of tensordicts name. The tensors are shared with ``state``."""
+    if not isinstance(state, dict):
+        return state
+    copied: Any = copy.copy(state)
+    copied.update((key, None if key == "__device" else without_devices(item)) for key, item in state.items())
+    if hasattr(state, "_metadata"):
+        copied._metadata = copy_state(state._metadata)
+        for entry in copied._metadata.values():
+            if isinstance(entry, dict) and "device" in entry:
+                entry["device"] = None
+    return copied
+
+
+def encode_tensordict(data: Any) -> Any:
+    """Turn a tensordict into dicts and host tensors, which ``torch.load(weights_only=True)`` accepts."""
+    if isinstance(data, torch.Tensor):
+        return copy_state(data)
+    if isinstance(data, NonTensorData):
+        return {"value": data.data, "batch_size": list(data.batch_size)}
+    if isinstance(data, LazyStackedTensorDict):
+        rows = [encode_tensordict(row) for row in data.tensordicts]
+        return {"rows": rows, "dim": data.stack_dim, "non_tensor": isinstance(data, NonTensorStack)}
+    entries = {key: encode_tensordict(value) for key, value in data.items()}
+    return {"entries": entries, "batch_size": list(data.batch_size), "names": data._maybe_names()}
+
+
+def decode_tensordict(encoded: Any) -> TensorDictBase:
+    if isinstance(encoded, torch.Tensor):
+        return encoded.clone()
+    if "value" in encoded:
+        return NonTensorData(encoded["value"], batch_size=encoded["batch_size"])
+    if "rows" in encoded:
+        stack = NonTensorStack if encoded["non_tensor"] else LazyStackedTensorDict
+        return stack(*map(decode_tensordict, encoded["rows"]), stack_dim=encoded["dim"])
+    entries = {key: decode_tensordict(value) for key, value in encoded["entries"].items()}
+    return TensorDict(entries, encoded["batch_size"], names=encoded["names"])

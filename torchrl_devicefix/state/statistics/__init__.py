@@ -1,0 +1,1 @@
+"""What transforms have learned, and copying it from one env to another."""

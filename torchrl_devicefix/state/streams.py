@@ -1,0 +1,147 @@
+"""The keeper of the process's random streams: saving them, setting them, and keeping them as they were."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchrl_devicefix.devices.backends import is_accelerator
+
+Devices = Iterable[torch.device | None]
+# How far a script is taken to draw between seeding and collecting.
+_HORIZON = 1 << 22
+# The names under which a module may hold each library.
+_LIBRARIES = {"torch": ("torch", "nn"), "numpy": ("np", "numpy"), "python": ("random",)}
+_NEVER_DRAW = ("torch.", "torchrl.weight_update.", "torchrl.record.", "torchrl._")
+# Stands for the streams as the script last set them from a checkpoint.
+_restores = 0
+
+
+def read_streams(devices: Devices, with_python: bool = False) -> dict[str, Any]:
+    """torch's default generators on the CPU and on ``devices``, and on request those of Python and NumPy."""
+    states: dict[str, Any] = {"cpu": torch.get_rng_state()}
+    for device in filter(is_accelerator, devices):
+        if hasattr(backend := torch.get_device_module(device), "get_rng_state"):
+            states[str(device)] = backend.get_rng_state(device).cpu()
+    if with_python:
+        states |= {"python": random.getstate(), "numpy": np.random.get_state(legacy=False)}
+    return states
+
+
+def set_streams(states: Mapping[str, Any], devices: Devices) -> None:
+    """Undo ``read_streams``. The stream of a device that is not among ``devices`` is left out."""
+    for device in filter(is_accelerator, devices):
+        if str(device) in states:
+            torch.get_device_module(device).set_rng_state(states[str(device)].cpu(), device)
+    if "cpu" in states:
+        torch.set_rng_state(states["cpu"].cpu())
+    if "python" in states:
+        random.setstate(states["python"])
+    if "numpy" in states:
+        np.random.set_state(states["numpy"])
+
+
+def generators_of(module: object) -> dict[str, torch.Generator]:
+    """Those of ``ProbabilisticActor(generator=...)`` and the like. A state fits only its own type of device."""
+    return {
+        f"{value.device.type}:{path}.{name}": value
+        for path, part in (module.named_modules() if isinstance(module, torch.nn.Module) else ())
+        for name, value in vars(part).items()
+        if isinstance(value, torch.Generator)
+    }
+
+
+def bookmark(devices: Devices = (), policy: object = None) -> Callable[[], None]:
+    """A function that puts the streams back, except those that another thread may have drawn from meanwhile."""
+    devices, busy = set(devices), _drawn_by_other_threads()
+    states = read_streams(devices, with_python=True)
+    generators = [(generator, generator.get_state()) for generator in generators_of(policy).values()]
+
+    def rewind() -> None:
+        shared = busy | _drawn_by_other_threads()
+        set_streams({k: v for k, v in states.items() if (k if k in _LIBRARIES else "torch") not in shared}, devices)
+        for generator, state in () if "torch" in shared else generators:
+            generator.set_state(state)
+
+    return rewind
+
+
+@contextlib.contextmanager
+def process_state_kept(*devices: torch.device | None, policy: object = None) -> Iterator[None]:
+    """Put back the random streams, and torch's thread count.
+
+    Starting or closing a ParallelEnv changes the thread count, and with it the speed and the rounding of training.
+    """
+    rewind, threads = bookmark(devices, policy), torch.get_num_threads()
+    try:
+        yield
+    finally:
+        rewind()
+        if torch.get_num_threads() != threads:
+            torch.set_num_threads(threads)
+
+
+def deferred(states: Mapping[str, Any]) -> dict[str, Any] | None:
+    """Streams that are to be set later. ``None`` if the script has put torch's there by itself."""
+    now = torch.get_rng_state()
+    if states.keys() == {"cpu"} and torch.equal(now, states["cpu"]):
+        return None
+    return {"states": states, "at_load": now, "restores": _restores}
+
+
+def note_restore() -> None:
+    """The script has set the streams from a checkpoint, which overrules any that were deferred."""
+    global _restores
+    _restores += 1
+
+
+def still_due(pending: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
+    """The deferred streams, unless the script has seeded or set torch's since. Drawing from it does not count."""
+    if pending is None or pending["restores"] != _restores:
+        return None
+    now, at_load = torch.get_rng_state(), pending["at_load"]
+    if torch.equal(now, at_load):
+        return pending["states"]
+    if _generator_at(at_load).initial_seed() != torch.initial_seed():
+        return None
+    # Seeding again with the same seed leaves no mark, so the nearest point that the stream can have come from decides.
+    seeded = torch.Generator().manual_seed(torch.initial_seed()).get_state()
+    since_load, *others = (_draws_between(start, now) for start in (at_load, seeded, pending["states"]["cpu"]))
+    return pending["states"] if since_load <= min(others) else None
+
+
+def _generator_at(state: torch.Tensor) -> torch.Generator:
+    return torch.Generator().set_state(state)
+
+
+def _draws_between(start: torch.Tensor, end: torch.Tensor) -> int:
+    ahead, mark = (
+        torch.empty(count, dtype=torch.int32, device="cpu").random_(generator=_generator_at(state)).numpy().tobytes()
+        for state, count in ((start, _HORIZON), (end, 4))
+    )
+    position = ahead.find(mark)
+    return _HORIZON if position < 0 else position // 4
+
+
+def _drawn_by_other_threads() -> set[str]:
+    """The libraries that code on another thread's stack uses. No library has a default stream for each thread."""
+    libraries: set[str] = set()
+    for ident, top in sys._current_frames().items():
+        frames = [frame for frame, _ in traceback.walk_stack(top)]
+        joining = any(frame.f_code is threading.Thread.join.__code__ for frame in frames[:2])
+        for frame in () if ident == threading.get_ident() or joining else frames:
+            module = f"{frame.f_globals.get('__name__')}."
+            if module.startswith(_NEVER_DRAW) or module.partition(".")[0] in sys.stdlib_module_names:
+                continue
+            for library, names in _LIBRARIES.items():
+                if module.startswith("torchrl.") or not frame.f_globals.keys().isdisjoint(names):
+                    libraries.add(library)
+    return libraries

@@ -1,0 +1,101 @@
+"""The gate of the fast paths: code of our own that does the work of upstream methods without calling them."""
+
+from __future__ import annotations
+
+import logging
+from collections import defaultdict
+from collections.abc import Callable
+from operator import attrgetter
+from types import ModuleType
+from typing import Any
+
+from torchrl_devicefix.swap.catalogue import PACKAGE, Fix, name_of
+from torchrl_devicefix.swap.overrides import ABSENT, own_stock_attribute, stock_attribute
+
+stand_ins_of: defaultdict[str, list[StandIn]] = defaultdict(list)
+last_declined: dict[str, str] = {}
+
+
+class StandIn:
+    """Declares, at module level, the upstream methods that a fast path bypasses, and decides whether it may run.
+
+    The fix is skipped when the source of one of them is not the reviewed one.
+
+    Args:
+        fix: The fix that the fast path belongs to.
+        target: The upstream class or module.
+        names: Methods that nobody may have replaced: no subclass, no instance and no patch.
+        wraps: Methods that the fast path itself overrides. A subclass may extend those, and reaches it by ``super()``.
+        unless: Says why an object needs upstream's code all the same, or returns ``None``.
+    """
+
+    def __init__(
+        self,
+        fix: Fix | str,
+        target: type | ModuleType,
+        *names: str,
+        wraps: tuple[str, ...] = (),
+        unless: Callable[[Any], str | None] | None = None,
+    ) -> None:
+        # Imported here, because this module loads before torch does.
+        from torch.compiler import is_compiling
+        from torchrl import _utils
+
+        self.target, self.names = target, (*names, *wraps)
+        self._fix, self._bypassed, self._unless = name_of(fix), frozenset(names), unless
+        self._is_compiling, self._torchrl = is_compiling, _utils
+        self._expected = {name: stock_attribute(target, name) for name in self.names}
+        self.verdicts: dict[Any, tuple[list[tuple[Any, Any, Any]], list[str]]] = {}
+        stand_ins_of[self._fix].append(self)
+
+    def holds(self, obj: Any) -> bool:
+        """Whether the fast path may run for ``obj``, an instance or the target. If not, the reason is noted."""
+        if self._is_compiling():
+            return False
+        if self._torchrl._PROFILING_ENABLED:
+            return self.decline("torchrl's profiler is timing its own calls")
+        if obj is not self.target and not self._bypassed.isdisjoint(obj.__dict__):
+            return self.decline(f"a {type(obj).__name__} has its own {min(self._bypassed & obj.__dict__.keys())}")
+        holder = obj if obj is self.target else type(obj)
+        if names := self.replaced(holder):
+            return self.decline(f"{holder.__name__}.{names[0]} is overridden or patched")
+        reason = self._unless and self._unless(obj)
+        return self.decline(reason) if reason else True
+
+    def decline(self, reason: str) -> bool:
+        """Note for ``status()`` and the debug log why upstream's code runs. Returns false."""
+        if last_declined.get(self._fix) != reason:
+            last_declined[self._fix] = reason
+            logging.getLogger(PACKAGE).debug("%s steps aside: %s", self._fix, reason)
+        return False
+
+    def replaced(self, holder: Any) -> list[str]:
+        """The names that the class or module ``holder`` resolves to other code."""
+        if known := self.verdicts.get(holder):
+            for read, view, seen in known[0]:
+                if read(view) != seen:
+                    break
+            else:
+                return known[1]
+        order = holder.__mro__ if isinstance(holder, type) else (holder,)
+        views: defaultdict[Any, list[str]] = defaultdict(list)
+        names = []
+        for name, expected in self._expected.items():
+            found = ABSENT
+            start = 0 if name in self._bypassed or self.target not in order else order.index(self.target)
+            for index in range(start, len(order)):
+                # An override of ours hides a later patch on a base class, so what lies under it is watched too.
+                if (index == start or name in vars(order[index - 1])) and hasattr(_view(order, index), name):
+                    views[index].append(name)
+                if (found := own_stock_attribute(order[index], name)) is not ABSENT:
+                    break
+            if found is not expected:
+                names.append(name)
+        reads = [(attrgetter(*watched), _view(order, index)) for index, watched in views.items()]
+        self.verdicts[holder] = ([(read, view, read(view)) for read, view in reads], names)
+        return names
+
+
+def _view(order: tuple[Any, ...], index: int) -> Any:
+    """Looks attributes up from this place in a method resolution order on."""
+    return super(order[index - 1], order[0]) if index else order[0]

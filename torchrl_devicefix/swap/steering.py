@@ -1,0 +1,47 @@
+"""Ways to steer upstream code that has no argument for it."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+_T = TypeVar("_T")
+
+
+@contextlib.contextmanager
+def shadowed(obj: object, **attributes: Any) -> Iterator[None]:
+    """Give an instance other attributes for a while."""
+    own = vars(obj)
+    before = {name: own[name] for name in attributes if name in own}
+    own.update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes:
+            own.pop(name, None)
+        own.update(before)
+
+
+def calling_instances(cls: type[_T], method: str) -> Iterator[_T]:
+    """The instances of ``cls`` that are running ``method`` further up this thread's stack.
+
+    torchrl uses ``clone`` and ``load_state_dict`` both to copy state and to share it, and only the caller tells the two
+    apart. A flag set by an override of that caller would be missing where a drop-in class runs with the swap off.
+    """
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_name == method and isinstance(instance := frame.f_locals.get("self"), cls):
+            yield instance
+        frame = frame.f_back
+
+
+class OnUnpickle:
+    """Turns into the result of a call when it is unpickled or deep-copied. No trace of this class is left."""
+
+    def __init__(self, function: Callable[..., object], *arguments: Any) -> None:
+        self._call = (function, arguments)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._call

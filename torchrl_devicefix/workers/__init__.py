@@ -1,0 +1,1 @@
+"""Calling and restarting the workers of batched envs and collectors."""

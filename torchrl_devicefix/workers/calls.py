@@ -1,0 +1,88 @@
+"""Calling a function in the workers of a batched env or of a collector."""
+
+from __future__ import annotations
+
+import pickle
+import traceback
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from torchrl.envs import EnvBase, ParallelEnv, SerialEnv
+
+from torchrl_devicefix.swap.steering import OnUnpickle
+
+_R = TypeVar("_R")
+_METHOD = "_devicefix_call"
+
+
+class WorkerError(RuntimeError):
+    """A function raised in a worker, which lives on."""
+
+
+def worker_count(owner: Any) -> int | None:
+    """``None`` for what has no workers that can be called."""
+    if hasattr(type(owner), "remote_collectors"):  # Ray's
+        return len(owner.remote_collectors)
+    return owner.num_workers if isinstance(owner, SerialEnv | ParallelEnv) or "pipes" in vars(owner) else None
+
+
+def call_in_workers(
+    owner: Any, function: Callable[..., _R], arguments: Sequence[tuple[Any, ...]] | None = None
+) -> list[_R]:
+    """Return ``function(worker, *arguments[i])`` for each worker's env or collector. A batched env is started."""
+    return call_some(owner, function, dict(enumerate(arguments or [()] * (worker_count(owner) or 0))))
+
+
+def call_some(owner: Any, function: Callable[..., _R], arguments: dict[int, tuple[Any, ...]]) -> list[_R]:
+    """The same for the workers with these indices. An error is raised once all of them have answered."""
+    if isinstance(owner, EnvBase) and owner.is_closed:
+        owner.start()
+    if isinstance(owner, SerialEnv):
+        return [function(owner._envs[index], *own) for index, own in arguments.items()]
+    # As bytes, because a pipe would put each tensor in shared memory and hold a file descriptor for it.
+    messages = {index: (OnUnpickle(_install), pickle.dumps((function, own))) for index, own in arguments.items()}
+    answers = _exchange(owner, messages)
+    for index, answer in zip(arguments, answers, strict=True):
+        if not isinstance(answer, bytes):
+            raise WorkerError(f"Worker {index} of the {type(owner).__name__} failed:\n{answer}")
+    return list(map(pickle.loads, answers))
+
+
+def has_lost_a_worker(batched: EnvBase | None) -> bool:
+    if not isinstance(batched, ParallelEnv) or batched.is_closed:
+        return False
+    return any(worker._closed or not worker.is_alive() for worker in batched._workers)
+
+
+def _exchange(owner: Any, messages: dict[int, tuple[Any, ...]]) -> list[Any]:
+    if isinstance(owner, ParallelEnv):
+        if has_lost_a_worker(owner):
+            raise RuntimeError("A worker of this ParallelEnv has died.")
+        for index, message in messages.items():
+            owner.parent_channels[index].send((_METHOD, (message, {})))
+        return [owner.parent_channels[index].recv()[1] for index in messages]
+    if vars(owner).get("closed"):
+        raise RuntimeError(f"This {type(owner).__name__} has been shut down, and its envs with it.")
+    if "pipes" not in vars(owner):
+        import ray
+
+        return ray.get([owner.remote_collectors[i].cascade_execute.remote(_METHOD, *m) for i, m in messages.items()])
+    for index, message in messages.items():  # the one request that a worker takes while paused, and survives
+        owner.pipes[index].send(((_METHOD, message, {}), "cascade_execute"))
+    return [owner._recv_and_check(owner.pipes[index], worker_idx=index)[0] for index in messages]
+
+
+def _install() -> None:
+    """A worker can only be asked to call a method. Unpickling the request gives it one, even with the swap off."""
+    from torchrl.collectors import BaseCollector
+
+    for cls in (EnvBase, BaseCollector):
+        setattr(cls, _METHOD, _receive)
+
+
+def _receive(worker: Any, _: None, request: bytes) -> bytes | str:
+    try:
+        function, own = pickle.loads(request)
+        return pickle.dumps(function(worker, *own))
+    except Exception:
+        return traceback.format_exc()
