@@ -119,3 +119,26 @@ def delayed_main_job():
     with mock.patch.object(distributed.utils.subprocess, "check_output", return_value="127.0.0.1"):
         distributed.submitit_delayed_launcher(num_jobs=0)(workload.require_annealing)()
     return "finished"
+
+
+def ray_load():
+    """Hand one early state to two workers. Say which repeat their first batch, and how many batches differ."""
+    _start_ray()
+    options = {"frames_per_batch": 4, "total_frames": 400, "remote_configs": ACTOR, "sync": False}
+    collector = distributed.RayCollector([workload.make_env] * 2, workload.Witness(), **options)
+    try:
+        state, first = collector.state_dict()[0], {}
+        batches = iter(collector)
+        starts = {}
+        while len(starts) < 2 or min(starts.values()) < 2:
+            pid = int((batch := next(batches))["pid"].flatten()[0])
+            starts[pid] = starts.get(pid, 0) + 1
+            first.setdefault(pid, batch["observation"].tolist())
+        collector.load_state_dict(state)
+        after = {}
+        while len(after) < 2:
+            batch = next(batches)
+            after.setdefault(int(batch["pid"].flatten()[0]), batch["observation"].tolist())
+        return [after[pid] == first[pid] for pid in first], len(set(map(str, after.values())))
+    finally:
+        collector.shutdown()

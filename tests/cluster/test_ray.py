@@ -32,3 +32,10 @@ def test_the_evaluation_worker_is_fixed_before_its_init_function(driver):
 
 def test_the_example_collects_three_batches(driver):
     assert driver("ray_example").count("200 frames, mean reward 0.") == 3
+
+
+@pytest.mark.fixes("collectors.ray_loads", match="one worker is the saved run")
+def test_one_state_for_all_workers_resumes_one_of_them_at_the_next_batch(driver):
+    repeats, distinct = driver("ray_load")
+    assert sorted(repeats) == [False, True], "one worker is the saved run"
+    assert distinct == 2

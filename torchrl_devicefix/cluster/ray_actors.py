@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import pickle
 import re
+import types
 from typing import Any
 
 import torchrl.collectors.distributed as stock
 
-from torchrl_devicefix.cluster.arrival import REFUSAL
-from torchrl_devicefix.cluster.dispatch import AfterFixes, refusal
+from torchrl_devicefix.cluster.arrival import REFUSAL, take_fixes
+from torchrl_devicefix.cluster.dispatch import AfterFixes, pickled_call, refusal
 from torchrl_devicefix.swap import Fix, Upstream, fix
+from torchrl_devicefix.swap.steering import OnUnpickle, shadowed
 
 FIX = Fix(
     "cluster.ray",
@@ -35,6 +38,14 @@ def _problems(actors: dict[str, Any]) -> dict[str, str]:
     return problems
 
 
+def _fixed_on_arrival(cls: Any) -> Any:
+    """Ray's actor class holds the methods that ``cls`` has when a worker unpickles it, which is before any argument."""
+    if not isinstance(cls, type):
+        return cls
+    arrive = OnUnpickle(pickle.loads, pickled_call(take_fixes))
+    return types.new_class(cls.__name__, (cls,), exec_body=lambda body: body.update(_fixes_taken=arrive))
+
+
 class RayCollector(stock.RayCollector):
     @fix(FIX)
     def _make_collector(upstream: Any, cls: Any, *, env_maker: Any, policy: Any, other_params: Any) -> Any:  # type: ignore[misc]
@@ -52,7 +63,8 @@ class RayCollector(stock.RayCollector):
 
         actors = self.remote_collectors
         known = len(actors)
-        upstream(*args, **kwargs)
+        with shadowed(self, collector_class=_fixed_on_arrival(self.collector_class)):
+            upstream(*args, **kwargs)
         if problems := _problems({f"worker {index}": actors[index] for index in range(known, len(actors))}):
             while len(actors) > known:
                 ray.kill(actors.pop())

@@ -11,8 +11,9 @@ from tensordict import TensorDictBase
 from torchrl.collectors import MultiCollector, MultiSyncCollector
 
 from torchrl_devicefix.collectors import pending_trajectories
-from torchrl_devicefix.collectors.parts import guard_counters
+from torchrl_devicefix.collectors.parts import DEFERRED_STREAMS, Streams, guard_counters
 from torchrl_devicefix.collectors.resume import COUNTERS, is_mid_episode
+from torchrl_devicefix.devices.location import weights_device
 from torchrl_devicefix.state import envelope
 from torchrl_devicefix.state.components import YES, Stateful, guard, guard_attributes, load_parts, save_parts
 from torchrl_devicefix.state.host_copies import copy_state
@@ -41,7 +42,7 @@ class MultiCollectorResume(MultiCollector):
             state = _state_while_paused(self, upstream) if paused else upstream()
         finally:
             restart_workers(self, keep_batch=True)
-        record = copy_state(save_parts(_parts(self, with_trajectories=True)))
+        record = copy_state(save_parts(_parts(self, with_episodes=True)))
         envelope.add_record(state, record, "The main process's policy is left out of the collector's state")
         return state
 
@@ -52,11 +53,14 @@ class MultiCollectorResume(MultiCollector):
         if f"worker{self.num_workers}" in state_dict:
             raise ValueError(f"The collector's state is of more workers than the {self.num_workers} here.")
         with transaction():
+            guard(self.policy if isinstance(self.policy, torch.nn.Module) else None)
+            if self.closed:  # as at the end of a trainer's train()
+                return load_parts(_parts(self, with_episodes=False), record)
             on_failure(restart_workers, self, True)
             call_in_workers(self, id)  # none of them may be at work while another loads what they share
             guard_counters(self)
-            guard_attributes(self, IS_ANOTHER_RUN)
-            guard(self.policy if isinstance(self.policy, torch.nn.Module) else None)
+            guard_attributes(self, IS_ANOTHER_RUN, DEFERRED_STREAMS)
+            setattr(self, DEFERRED_STREAMS, None)
             with shadowed(self, num_workers=0):
                 upstream(state_dict)
             try:
@@ -66,7 +70,7 @@ class MultiCollectorResume(MultiCollector):
             self._flush_trajectory_assembly()
             pending_trajectories.forget(self)
             # Last, as the workers may share the policy's tensors and have saved older values.
-            load_parts(_parts(self, with_trajectories=all(exact for exact, _ in outcomes)), record)
+            load_parts(_parts(self, with_episodes=all(exact for exact, _ in outcomes)), record)
             setattr(self, IS_ANOTHER_RUN, all(another for _, another in outcomes))
             on_success(restart_workers, self, False)
 
@@ -74,19 +78,29 @@ class MultiCollectorResume(MultiCollector):
 class MultiSyncCollectorResume(MultiSyncCollector):
     @fix(FIX)
     def iterator(self, upstream: Upstream) -> Iterator[TensorDictBase]:
+        _LearnersStreams(self).take_effect()
         for batch in upstream():
             pending_trajectories.hand_back(self, batch)
             yield batch
+            _LearnersStreams(self).take_effect()
 
 
-def _parts(collector: Any, with_trajectories: bool) -> dict[str, Stateful]:
+class _LearnersStreams(Streams):
+    """The main process draws none of the noise, but a loop that saves only its collector samples its buffer there."""
+
+    def _devices(self) -> tuple[torch.device | None, ...]:
+        return (weights_device(self.collector.policy),)
+
+
+def _parts(collector: Any, with_episodes: bool) -> dict[str, Stateful]:
     parts: dict[str, Stateful] = {}
     # The next update overwrites the workers' policies, and their exploration schedules, with this one.
     if isinstance(collector.policy, torch.nn.Module):
         parts["original_policy"] = collector.policy
     # An asynchronous worker is a batch ahead, so what the main process holds of its trajectory would have a gap.
-    if with_trajectories and isinstance(collector, MultiSyncCollector):
+    if with_episodes and isinstance(collector, MultiSyncCollector):
         parts["trajectories"] = pending_trajectories.PendingTrajectories(collector)
+        parts["random"] = _LearnersStreams(collector)
     return parts
 
 

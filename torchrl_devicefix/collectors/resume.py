@@ -61,6 +61,8 @@ class CollectorResume(Collector):
         if not has_weights and strict and state_dict.get("policy_state_dict"):
             raise ValueError("Underlying policy does not have state_dict to load policy_state_dict into.")
         with transaction():
+            if "env" not in vars(self):  # it has been shut down, as at the end of a trainer's train()
+                return _load_policies(self, state_dict, record, kwargs)
             held = contextlib.ExitStack()
             on_failure(held.close)
             held.enter_context(between_batches(self))
@@ -160,6 +162,13 @@ def _load(
     else:  # a collector that has not stepped is at a clean episode's start, unless the load has touched its env
         touched = outcome is Outcome.RESUMED or _holds_values(env_state) or _holds_inner_state(snapshot)
         own[_NEEDS_RESET] = touched or not is_clean
+
+
+def _load_policies(collector: Any, state: Mapping[str, Any], record: dict[str, Any], options: dict[str, Any]) -> None:
+    if "policy_state_dict" in state and hasattr(collector, "_policy_w_state_dict"):
+        guard(collector._policy_w_state_dict)
+        collector._policy_w_state_dict.load_state_dict(state["policy_state_dict"], **options)
+    load_parts({"original_policy": parts.OriginalPolicy(collector, options.get("strict", True))}, record)
 
 
 def _holds_values(value: Any) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import pathlib
 import pickle
+import shutil
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -16,18 +17,18 @@ from torchrl.modules import RandomPolicy
 
 from torchrl_devicefix.devices.backends import out_of_tree_name
 from torchrl_devicefix.state.envelope import KEY
+from torchrl_devicefix.state.files import check_complete, publish, settle
 from torchrl_devicefix.state.host_copies import copy_state, without_devices
 from torchrl_devicefix.state.transaction import on_success, transaction
 from torchrl_devicefix.swap import Fix, Upstream, fix
 from torchrl_devicefix.swap.steering import shadowed
-from torchrl_devicefix.trainers.files import check_complete
 from torchrl_devicefix.trainers.progress import Progress
 from torchrl_devicefix.trainers.rollback import guard_all
 
 FIX = Fix(
     "trainers.resume",
     "A resumed trainer anneals twice and forgets counters and random streams; a failed load changes it.",
-    remedy="It goes on as the unbroken run would, and loads whole or not at all.",
+    remedy="It goes on as the unbroken run would, and saves and loads whole or not at all, also after train().",
 )
 
 
@@ -74,22 +75,37 @@ class TrainerResume(trainers.Trainer):
         if hasattr(torch, out_of_tree_name()):  # elsewhere, torch cannot even read that name
             state = without_devices(state)
         with _with_progress(self), shadowed(self, state_dict=lambda: state):
-            return upstream()
+            return _save_aside_first(self, upstream) if _CKPT_BACKEND == "memmap" else upstream()
 
     @fix(FIX)
     def load_from_file(self, upstream: Upstream, file: str | pathlib.Path, **kwargs: Any) -> Any:
-        if isinstance(file, str | pathlib.PurePath) and (pathlib.Path(file).expanduser() / "manifest.json").exists():
-            Checkpoint.manifest(file)  # upstream would take a damaged one for none, and say that nothing is there
+        if isinstance(file, str | pathlib.PurePath):
+            settle(folder := pathlib.Path(file).expanduser())
+            if (folder / "manifest.json").exists():
+                Checkpoint.manifest(file)  # upstream would take a damaged one for none, and say that nothing is there
         path = self._resolve_checkpoint_path(file)
         if not Checkpoint.is_checkpoint(path):
             return _load_legacy(self, upstream, path, kwargs)
         checkpoint = self._sync_checkpoint_components(self.checkpoint)
         if (kwargs.get("strict") or checkpoint.strict) != "error" or self.learner_backend != "local":
             return upstream(path, **kwargs)
-        check_complete(path)
+        check_complete(path, checkpoint.components)
         with transaction(), _weights_as_saved(self):
             guard_all(checkpoint.components.values())
             return upstream(path, **kwargs)
+
+
+def _save_aside_first(trainer: Any, upstream: Upstream) -> Any:
+    """Upstream would write over the files of the previous save."""
+    folder = pathlib.Path(trainer.save_trainer_file).absolute()
+    stage = folder / ".stage" if folder.is_dir() else folder.with_name(f".{folder.name}.stage")
+    shutil.rmtree(stage, ignore_errors=True)  # of a save that was killed
+    try:
+        with shadowed(trainer, save_trainer_file=stage):
+            upstream()
+        publish(stage, folder)
+    finally:
+        shutil.rmtree(stage, ignore_errors=True)
 
 
 def _load_legacy(trainer: Any, upstream: Upstream, file: Any, kwargs: dict[str, Any]) -> Any:
@@ -136,7 +152,8 @@ def _weights_as_saved(trainer: Any) -> Iterator[None]:
         from_plugin.append(KEY in inner.get("worker0", inner))
 
     def update_if_needed(*args: Any) -> None:
-        if not any(from_plugin) and not isinstance(getattr(collector, "policy", None), RandomPolicy):
+        has_weights = not isinstance(getattr(collector, "policy", None), RandomPolicy)
+        if has_weights and not any(from_plugin) and not vars(collector).get("closed"):
             on_success(update, *args)
 
     with shadowed(collector, load_state_dict=noting_load, update_policy_weights_=update_if_needed):

@@ -1,0 +1,65 @@
+"""A Checkpoint loads on any machine, whole or not at all."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torchrl.checkpoint import Checkpoint, GlobalRNGState, StateDictCheckpointAdapter, _checkpoint
+
+from torchrl_devicefix.state.components import guard, guard_contents
+from torchrl_devicefix.state.files import check_complete
+from torchrl_devicefix.state.streams import bookmark
+from torchrl_devicefix.state.transaction import on_failure, transaction
+from torchrl_devicefix.swap import Fix, Upstream, fix, fix_function
+
+FIX = Fix(
+    "checkpoint.loading",
+    "A Checkpoint needs map_location where its device is missing, takes short files, and can stop half loaded.",
+    remedy="It loads on any machine, whole or not at all.",
+)
+
+
+class _Loading(Checkpoint):
+    @fix(FIX)
+    def load(self, upstream: Upstream, path: str | Path, **options: Any) -> Any:
+        if (options.get("strict") or self.strict) != "error":  # the caller wants whatever can be loaded
+            return upstream(path, **options)
+        chosen = self._selection(options.get("components"))
+        check_complete(path, chosen)
+        with transaction():
+            for name in chosen:
+                if isinstance(component := self.components[name], GlobalRNGState):
+                    on_failure(bookmark())
+                elif isinstance(component, dict | list):
+                    guard_contents(component)
+                else:
+                    guard(component)
+            return upstream(path, **options)
+
+
+class _TorchPayload(StateDictCheckpointAdapter):
+    @fix(FIX)
+    def load(self, upstream: Upstream, component: Any, path: Path, *, map_location: Any, **options: Any) -> Any:
+        given = map_location is not None or "map_location" in options["tensor_load_kwargs"]
+        if not given and (path / self.state_torch).exists():
+            map_location = _storage_on_the_host_if_need_be
+        return upstream(component, path, map_location=map_location, **options)
+
+
+@fix_function(FIX, "_mapped_device", _checkpoint)
+def _mapped_device(upstream: Upstream, saved_device: str, map_location: Any) -> torch.device:
+    return upstream(saved_device, "cpu" if map_location is None and not _is_here(saved_device) else map_location)
+
+
+def _storage_on_the_host_if_need_be(storage: Any, saved_device: str) -> Any:
+    return None if _is_here(saved_device) else storage
+
+
+def _is_here(device: str) -> bool:
+    try:
+        torch.empty(1, device=device)
+    except (RuntimeError, AssertionError, ImportError):  # each backend has its own way to say that it is missing
+        return False
+    return True

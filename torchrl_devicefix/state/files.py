@@ -1,0 +1,73 @@
+"""Checkpoint folders: replacing their contents in one step, and finding files that are cut short."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import shutil
+from collections.abc import Collection
+from pathlib import Path
+
+import torch
+from filelock import FileLock
+from torchrl.checkpoint import Checkpoint, CheckpointError
+
+_READY = ".ready"
+
+
+def publish(stage: Path, folder: Path) -> None:
+    """Move the entries of ``stage`` into ``folder``. After a kill, ``settle`` leaves all of the old or all of the new.
+
+    A folder that holds files cannot be replaced by one rename, and exchanging two needs a file system that can.
+    """
+    if not folder.exists():
+        stage.rename(folder)
+        return
+    settle(folder)
+    stage.rename(folder / _READY)  # from here on the new save counts
+    settle(folder)
+
+
+def settle(folder: Path) -> None:
+    """Finish a ``publish`` that was interrupted, if there is one."""
+    if not os.path.isdir(ready := folder / _READY):
+        return
+    with FileLock(ready / ".lock"):  # a reader in another process may be here too
+        (replaced := ready / ".replaced").mkdir(exist_ok=True)
+        for entry in sorted(entry for entry in ready.iterdir() if not entry.name.startswith(".")):
+            if (folder / entry.name).is_dir():
+                (folder / entry.name).rename(replaced / entry.name)
+            entry.replace(folder / entry.name)
+    shutil.rmtree(ready, ignore_errors=True)
+
+
+def check_complete(path: str | Path, components: Collection[str] | None = None) -> None:
+    """Raise ``CheckpointError`` if a file of a checkpoint folder, or of these components in it, is missing or short.
+
+    Memory mapping would fill a short one up with zeros. An archive has checksums.
+    """
+    if not (root := Path(path).expanduser()).is_dir():
+        return
+    folders = list(root.glob("[!.]*")) if components is None else []  # a hidden one is of a save that was killed
+    for name, record in Checkpoint.manifest(root)["components"].items() if components else ():
+        if name in (components or ()):
+            folders.append(root / record["path"].replace("\\", "/"))
+            for file in (folders[-1] / own.replace("\\", "/") for own in record["files"]):
+                if not file.is_file():
+                    raise CheckpointError(f"The checkpoint is incomplete: {file} is missing.")
+    for index in (index for folder in folders for index in folder.rglob("meta.json")):
+        try:
+            entries = json.loads(index.read_text())
+        except ValueError as error:
+            raise CheckpointError(f"The checkpoint is truncated or damaged: {index} is not JSON.") from error
+        for name, entry in entries.items() if isinstance(entries, dict) else ():
+            file = index.parent / f"{name}.memmap"
+            if file.is_file() and file.stat().st_size < (size := _bytes_of(entry)):
+                raise CheckpointError(f"The checkpoint is truncated: {file} has {file.stat().st_size} of {size} bytes.")
+
+
+def _bytes_of(entry: object) -> int:
+    if not isinstance(entry, dict) or entry.get("is_nested") or not {"shape", "dtype"} <= entry.keys():
+        return 0
+    return math.prod(entry["shape"]) * getattr(torch, entry["dtype"].removeprefix("torch.")).itemsize
