@@ -12,6 +12,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+import torch
 
 from torchrl_devicefix.state import codec
 
@@ -22,18 +23,21 @@ GONE: Any = ("gone",)
 Change = tuple[Any, ...] | None
 # A larger value is known by its checksum alone. Textures and data sets are large, and hardly ever change.
 _LARGEST_COPY = 1 << 20
+_LARGEST_RECORD = 32
 
 
 def frozen(value: Any, with_checksums: bool = True) -> Any:
     """Without checksums, large values count as unchanged."""
-    if isinstance(value, dict):
+    if isinstance(value, dict) and not _is_table(value):
         return _like(value, {key: frozen(item, with_checksums) for key, item in value.items()})
-    data: Any = value if isinstance(value, np.ndarray) else codec.dumps(value)
-    if memoryview(data).nbytes <= _LARGEST_COPY:
+    data = _bytes_or_array(value)
+    if _size(data) <= _LARGEST_COPY:
         return copy.copy(data)
     if not with_checksums:
         return SimpleNamespace(checksum=None)
-    if data is value and not value.flat[:: 1 << 10].any() and not value.any():  # a table that is yet to be filled
+    if (
+        data is value and value.dtype.kind in "biufc" and not value.flat[:: 1 << 10].any() and not value.any()
+    ):  # a table that is yet to be filled
         return np.zeros(value.shape, value.dtype)
     return SimpleNamespace(checksum=_checksum(data))
 
@@ -50,8 +54,7 @@ def difference(old: Any, value: Any) -> Change:
         indices = np.flatnonzero(np.ravel(old).view(as_bytes) != np.ravel(value).view(as_bytes))
         return (ELEMENTS, old.shape, indices, np.ravel(value)[indices]) if indices.size else None
     if isinstance(old, SimpleNamespace):
-        data = value if isinstance(value, np.ndarray) else codec.dumps(value)
-        return None if old.checksum is None or old.checksum == _checksum(data) else (VALUE, value)
+        return None if old.checksum is None or old.checksum == _checksum(_bytes_or_array(value)) else (VALUE, value)
     return None if isinstance(old, bytes) and old == codec.dumps(value) else (VALUE, value)
 
 
@@ -89,6 +92,20 @@ def marked(marks: Any, change: Change) -> Any:
     return True
 
 
+def entries(change: Change) -> dict[Any, Any]:
+    return change[1] if change and change[0] == ENTRIES else {}
+
+
+def with_part(change: Change, place: tuple[Any, ...], own: Change) -> Change:
+    """``change``, with ``own`` for what lies under these keys."""
+    if not place:
+        return own
+    if change and change[0] != ENTRIES:  # all that is under it is saved already
+        return change
+    parts = {**entries(change), place[0]: with_part(entries(change).get(place[0]), place[1:], own)}
+    return ENTRIES, {key: part for key, part in parts.items() if part}, change and change[2]
+
+
 def reverted(value: Any, old: Any, marks: Any) -> Any:
     """``value``, with the marked places as they are in the frozen ``old``."""
     if marks is None or isinstance(old, SimpleNamespace):
@@ -106,6 +123,21 @@ def reverted(value: Any, old: Any, marks: Any) -> Any:
     return codec.loads(old) if isinstance(old, bytes) else GONE if marks is True else value
 
 
+def _is_table(mapping: dict[Any, Any]) -> bool:
+    """Such as a grid world's transitions. It counts as one value, since going through its entries would be slow."""
+    return len(mapping) > _LARGEST_RECORD and not isinstance(next(iter(mapping)), str)
+
+
+def _bytes_or_array(value: Any) -> Any:
+    if isinstance(value, torch.Tensor) and value.nbytes > _LARGEST_COPY:
+        return value.contiguous().view(torch.uint8).numpy()
+    return value if isinstance(value, np.ndarray) else codec.dumps(value)
+
+
+def _size(data: Any) -> int:
+    return data.nbytes if isinstance(data, np.ndarray) else len(data)
+
+
 def _like(mapping: dict[Any, Any], entries: dict[Any, Any]) -> dict[Any, Any]:
     if type(mapping) is dict:
         return entries
@@ -119,4 +151,4 @@ def _are_alike(array: np.ndarray, value: Any) -> bool:
 
 
 def _checksum(data: Any) -> int:
-    return zlib.crc32(np.ascontiguousarray(data).data if isinstance(data, np.ndarray) else data)
+    return zlib.crc32(data.ravel("K").view(np.uint8).data if isinstance(data, np.ndarray) else data)

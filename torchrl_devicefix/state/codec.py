@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 _NATIVE = frozenset((type(None), bool, int, float, str, bytes, list, tuple, dict, set, frozenset))
+ARRAY_KINDS = "biufcSUMm"
 # A delayed observation of a composer environment, on its way to the agent.
 _IN_FLIGHT = ("dm_control.composer.observation.obs_buffer", "InFlightObservation")
 
@@ -23,6 +24,8 @@ class NotPlainError(TypeError):
 
 def dumps(value: Any, with_torch: bool = True) -> bytes:
     """Equal values give equal bytes. ``with_torch`` admits all that ``torch.load(weights_only=True)`` does."""
+    if (data := dumps_native(value)) is not None:
+        return data
     stream = io.BytesIO()
     writer = _Writer(stream, protocol=4)
     writer.fast, writer.with_torch = True, with_torch
@@ -30,6 +33,17 @@ def dumps(value: Any, with_torch: bool = True) -> bytes:
         writer.dump(value)
     except (RecursionError, ValueError) as error:
         raise NotPlainError("it holds itself") from error
+    return stream.getvalue()
+
+
+def dumps_native(value: Any) -> bytes | None:
+    """The same for a value of built-in types alone, at the speed of C. ``None`` for any other."""
+    writer = _NativeWriter(stream := io.BytesIO(), protocol=4)
+    writer.fast = True
+    try:
+        writer.dump(value)
+    except (NotPlainError, RecursionError, ValueError):
+        return None
     return stream.getvalue()
 
 
@@ -72,13 +86,18 @@ def rebuild(*parts: Any) -> Any:
     raise ValueError(f"it holds a value of a type that is not imported here: {parts[:2]}")
 
 
+class _NativeWriter(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        raise NotPlainError
+
+
 class _Writer(pickle.Pickler):
     with_torch: bool
 
     def persistent_id(self, value: Any) -> tuple[Any, ...] | None:
         if (cls := type(value)) in _NATIVE:
             return None
-        if (cls is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in "biufc":
+        if (cls is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in ARRAY_KINDS and value.itemsize:
             return "array", value.dtype.str, value.shape if cls is np.ndarray else None, value.tobytes()
         if cls is OrderedDict:
             return "OrderedDict", list(value.items()), vars(value)  # a state dict has _metadata

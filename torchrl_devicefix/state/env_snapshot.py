@@ -14,11 +14,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from torchrl.envs import EnvBase, ParallelEnv, SerialEnv, TransformedEnv
-from torchrl.envs.transforms import RandomTruncationTransform
+from torchrl.envs.transforms import RandomTruncationTransform, VecGymEnvTransform
 
 from torchrl_devicefix.devices.backends import CPU
 from torchrl_devicefix.devices.location import spec_devices
-from torchrl_devicefix.state import seeds
+from torchrl_devicefix.state import envelope, seeds
 from torchrl_devicefix.state.components import guard_contents, guard_module
 from torchrl_devicefix.state.host_copies import copy_state, decode_tensordict, encode_tensordict
 from torchrl_devicefix.state.streams import bookmark, read_streams, set_streams
@@ -32,8 +32,20 @@ Snapshot = Mapping[str, Any]
 _EPISODE_ATTRIBUTES = {RandomTruncationTransform: ("_horizons", "_first_episode", "_initialized")}
 
 
+# True in the state of a simulation that holds its random streams and statistics, but not its running episode.
+NEEDS_RESET = "needs_reset"
+
+
+class _Extent(enum.IntEnum):
+    """How much of a snapshot a load takes. Each includes those before it."""
+
+    STATISTICS = enum.auto()
+    STREAMS = enum.auto()
+    EPISODE = enum.auto()
+
+
 class Outcome(enum.Enum):
-    RESUMED = enum.auto()
+    RESUMED = enum.auto()  # all of the snapshot is back; ``has_every_simulation`` says if that includes the episodes
     NEW_EPISODE = enum.auto()
     ANOTHER_RUN = enum.auto()
 
@@ -49,16 +61,18 @@ def restore_env(
     """Load stock's ``state`` of the env, and as much of the snapshot as fits. Unless it resumes, it needs a reset."""
     with transaction():
         if snapshot is None:
-            _load(env, None, state, False, False, options)
+            _load(env, None, state, _Extent.STATISTICS, False, options)
             return Outcome.NEW_EPISODE
         saved = [leaf.get("seeds") for leaf in _leaves(snapshot)]
         same_run = same_run and all(map(seeds.is_same_run, _seeds_given(env), saved))
         misfit = reason = _other_shapes(snapshot["shapes"], _shapes(env)) or _other_nesting(env, snapshot)
         # The episode, else the statistics of all transforms, else what stock would load.
-        for part, resume in [(snapshot, True), (snapshot, False), (None, False)][not same_run or bool(misfit) :]:
+        lesser = _Extent.STREAMS if same_run else _Extent.STATISTICS
+        attempts = [(snapshot, _Extent.EPISODE), (snapshot, lesser), (None, _Extent.STATISTICS)]
+        for part, extent in attempts[not same_run or bool(misfit) :]:
             try:
                 with transaction():
-                    resumed = _load(env, part, state, resume, False, options)
+                    resumed = _load(env, part, state, extent, False, options)
                 break
             except (ValueError, RuntimeError, KeyError) as error:
                 if part is None and misfit:
@@ -77,7 +91,16 @@ def restore_env(
 
 
 def has_every_simulation(snapshot: Snapshot) -> bool:
-    return all(leaf["simulation"] is not None for leaf in _leaves(snapshot))
+    states = [leaf["simulation"] for leaf in _leaves(snapshot)]
+    return not any(own is None or (isinstance(own, Mapping) and own.get(NEEDS_RESET) is True) for own in states)
+
+
+def unseal_simulation(state: Any) -> dict[str, Any]:
+    """The record in what a user has passed to ``set_simulation_state``."""
+    if not isinstance(state, Mapping) or "data" not in state:
+        found = f"the keys {list(state)}" if isinstance(state, Mapping) else f"a {type(state).__name__}"
+        raise ValueError(f"Expected a simulation state from get_simulation_state(), but got {found}.")
+    return envelope.unseal(state, "simulation")
 
 
 def _leaves(snapshot: Snapshot) -> list[Snapshot]:
@@ -127,10 +150,11 @@ def _simulation_of(env: EnvBase) -> Any:
 
 
 def _load(
-    env: EnvBase, snapshot: Snapshot | None, state: Any, resume: bool, owns_process: bool, options: dict[str, Any]
+    env: EnvBase, snapshot: Snapshot | None, state: Any, extent: _Extent, owns_process: bool, options: dict[str, Any]
 ) -> bool:
     """Say whether every simulation is back."""
     *transformed, base = layers(env)
+    resume = extent is _Extent.EPISODE
     if snapshot is not None and (misfit := _other_nesting(env, snapshot)):
         raise ValueError(misfit)
     for depth, layer in enumerate(transformed):
@@ -142,7 +166,7 @@ def _load(
             return False
         workers = snapshot["workers"] if snapshot else [None] * base.num_workers
         pairs = zip(workers, _by_worker(state, base.num_workers), strict=True)
-        arguments = [(*pair, resume, isinstance(base, ParallelEnv), options) for pair in pairs]
+        arguments = [(*pair, extent, isinstance(base, ParallelEnv), options) for pair in pairs]
         resume = all(load_in_workers(base, _load, arguments))
         if resume and snapshot and base._use_buffers and snapshot["buffers"] is not None:
             guard_contents(base.shared_tensordict_parent)
@@ -151,6 +175,8 @@ def _load(
         if state:  # a collector saves nothing of a plain env, which would then miss the keys of its parameters
             guard_module(base)
             base.load_state_dict(state, **options)
+        if snapshot is not None and not resume:
+            _load_statistics(base, snapshot, with_streams=extent is _Extent.STREAMS)
         resume = resume and snapshot is not None and _load_simulation(base, snapshot)
     if resume and snapshot and owns_process and "random" in snapshot:
         on_failure(bookmark(spec_devices(env)))
@@ -166,6 +192,9 @@ def _load_transform(env: TransformedEnv, saved: Snapshot, state: Any, resume: bo
         env.load_state_dict(state, **options)
     elif saved.get("state") is not None:
         env.transform.load_state_dict(copy_state(saved["state"]))
+    for module in env.transform.modules() if saved else ():
+        if isinstance(module, VecGymEnvTransform):  # it would answer the next reset with a frame from before the load
+            module._memo = {}
     for path, module in env.transform.named_modules() if resume else ():
         for name, value in copy_state(saved["attributes"].get(path, {}), env.device or CPU).items():
             setattr(module, name, value)
@@ -179,6 +208,13 @@ def _load_simulation(env: Any, snapshot: Snapshot) -> bool:
     env.set_simulation_state(copy_state(snapshot["simulation"]))
     seeds.join_run(env, snapshot.get("seeds", seeds.seeds_of_run(env)))
     return True
+
+
+def _load_statistics(env: Any, snapshot: Snapshot, with_streams: bool) -> None:
+    """Those that a simulation holds itself, as in Gymnasium's wrappers, if they fit."""
+    if snapshot["simulation"] is not None and hasattr(type(env), "_set_simulation_statistics"):
+        with contextlib.suppress(ValueError):
+            env._set_simulation_statistics(snapshot["simulation"], with_streams)
 
 
 def _by_worker(state: Any, count: int) -> list[Any]:

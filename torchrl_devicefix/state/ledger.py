@@ -1,21 +1,27 @@
 """Telling a simulation's progress, which a load restores, from its configuration, which a load leaves alone.
 
 Until an env's first step only its resets make progress, and whatever else changes is the user's doing. From then on
-every change is progress, except an edit between a save and a load with no step in between.
+every change is saved as progress, except an edit between a save and a load with no step in between. A load takes back
+the loading env's own changes only where its code can have made them.
 """
 
 from __future__ import annotations
 
 import contextlib
+import enum
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torchrl_devicefix.state import changes
+import numpy as np
+
+from torchrl_devicefix.state import changes, global_draws
 from torchrl_devicefix.state.components import guard_attributes
+from torchrl_devicefix.state.run_code import RunCode
 
 # True on an env from a reset, a save or a load until its next step, which must first call ``Ledger.note_step``.
 AT_REST = "_simulation_at_rest"
 _BOOK = "_simulation_ledger"
+_IMMUTABLE = (type(None), int, float, str, tuple, np.generic, enum.Enum)
 _WATCHED_RESETS = 4  # watching is slow, and some programs only ever reset
 
 
@@ -39,11 +45,29 @@ class Ledger:
         """For a new simulator."""
         vars(env).pop(_BOOK, None)
 
+    @staticmethod
+    def is_unstepped(env: object) -> bool:
+        """Whether the env is in the resets with which a run begins."""
+        return bool(vars(env).get(_BOOK, {}).get("resets_to_watch"))
+
     @contextlib.contextmanager
     def resetting(self) -> Iterator[None]:
-        if watched := self._book["resets_to_watch"]:
+        self.before_reset()
+        with global_draws.watching(self._env) if self._book["resets_to_watch"] else contextlib.nullcontext():
+            yield
+        self.after_reset()
+
+    @property
+    def is_watching(self) -> bool:
+        """If not, it loses next to nothing by missing a reset or a step."""
+        return bool(self._book["resets_to_watch"]) or self._book["seen"] is not None
+
+    def before_reset(self) -> None:
+        if self._book["resets_to_watch"]:
             self._take_edits()
-        yield
+
+    def after_reset(self) -> None:
+        watched = self._book["resets_to_watch"]
         self._write(stepped=False, resets_to_watch=max(watched - 1, 0))
         vars(self._env)[AT_REST] = True
         if watched:
@@ -74,14 +98,16 @@ class Ledger:
         guard_attributes(self._env, _BOOK, AT_REST)
         self._take_edits()
 
-    def settings_with(self, progress: changes.Change, all_attributes: bool = False) -> dict[str, Any]:
+    def settings_with(self, progress: changes.Change, code: RunCode, all_attributes: bool = False) -> dict[str, Any]:
         """This env's configuration, with that progress in place of its own."""
-        marks = dict(self._book["of_the_run"] or {})
+        now, baseline, marks = self._read(), self._book["baseline"], self._book["of_the_run"]
         # An env that was only tried out, as by check_env_specs, may have been configured after that.
-        if all_attributes or self._book["stepped"] or self._book["in_use"]:
-            marks["python"] = True
+        if self._book["stepped"] or self._book["in_use"]:
+            marks = changes.marked(marks, _made_by(code, changes.difference(baseline, now)))
+        if all_attributes:
+            marks = {**(marks or {}), "python": True}
         self._mark(progress)
-        return changes.changed(changes.reverted(self._read(), self._book["baseline"], marks), progress)
+        return changes.changed(changes.reverted(now, baseline, marks), progress)
 
     def after_load(self) -> None:
         self._write(in_use=True)
@@ -105,3 +131,25 @@ class Ledger:
         if self._book["seen"] is not None and (edits := changes.difference(self._book["seen"], now := self._read())):
             self._write(baseline=changes.changed(self._book["baseline"], edits, is_frozen=True))
             self._look(now)
+
+
+def _made_by(code: RunCode, change: changes.Change) -> changes.Change:
+    """Less what only the script can have changed: a number that the code never binds, or a part of the model that it
+    never names."""
+    model = {key: part for key, part in changes.entries(change).items() if key != "python"}
+    own = _named_in(code, (changes.ENTRIES, model, None))
+    attributes = changes.entries(change).get("python")
+    for path, of_object in changes.entries(attributes).items():
+        for name, part in changes.entries(of_object).items():
+            if part[0] == changes.VALUE and isinstance(part[1], _IMMUTABLE) and not code.may_bind(path, name):
+                attributes = changes.with_part(attributes, (path, name), None)
+    return changes.with_part(own, ("python",), attributes)
+
+
+def _named_in(code: RunCode, change: changes.Change) -> changes.Change:
+    parts = {
+        key: _named_in(code, part) if part[0] == changes.ENTRIES else part
+        for key, part in changes.entries(change).items()
+        if part[0] == changes.ENTRIES or key.rpartition(".")[2] in code.mentioned
+    }
+    return changes.ENTRIES, parts, None

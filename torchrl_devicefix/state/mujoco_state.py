@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import functools
+import operator
 import zlib
 from typing import Any
 
@@ -15,11 +17,15 @@ from torchrl_devicefix.state.transaction import on_failure
 UPLOADED = ("tex_", "mesh_", "skin_", "hfield_")
 # Addresses in the process that made them.
 _POINTERS = ("plugin_data",)
+_STRUCTS = ("opt", "stat", "vis.global_", "vis.headlight", "vis.map", "vis.quality", "vis.rgba", "vis.scale")
+# What the first half of a step leaves for the second. DMControl ends its steps between the two.
+_CONSTRAINTS = ("efc_type", "efc_id", "efc_pos", "efc_margin", "efc_frictionloss", "efc_D", "efc_vel", "efc_aref")
+_CONTACTS = ("geom", "dist", "pos", "frame", "friction")
 
 
 def read_model(model: Any) -> dict[str, dict[str, Any]]:
     """Views of a model's arrays, and its options."""
-    return {"model": _arrays(model), "options": _fields(model.opt)}
+    return {"model": _arrays(model), "options": {name: getattr(*place) for name, place in _options(model).items()}}
 
 
 def write_model(model: Any, settings: dict[str, Any]) -> list[str]:
@@ -30,15 +36,19 @@ def write_model(model: Any, settings: dict[str, Any]) -> list[str]:
             guard_contents(target)
             target[...] = value
             written.append(name)
-    for name, own in _fields(model.opt).items():
-        on_failure(setattr, model.opt, name, np.copy(own) if isinstance(own, np.ndarray) else own)
-        setattr(model.opt, name, settings["options"].get(name, own))
+    for name, place in _options(model).items():
+        own = getattr(*place)
+        if not np.array_equal(own, value := settings["options"].get(name, own)):
+            on_failure(setattr, *place, copy.copy(own))
+            setattr(*place, value)
     return written
 
 
 def read_data(model: Any, data: Any) -> dict[str, Any]:
     arrays = {name: getattr(data, name).copy() for name in _lasting_arrays(model)}
-    return {"names": zlib.crc32(model.names), "time": data.time, "data": arrays}
+    saved = {"names": zlib.crc32(model.names), "time": data.time, "data": arrays}
+    # A plugin's data holds addresses, which MuJoCo's own format would carry into another process.
+    return saved if model.nplugin or _follows_from_arrays(model, data) else {**saved, "whole": _packed(data)}
 
 
 def check_model(model: Any, saved: dict[str, Any]) -> None:
@@ -49,16 +59,67 @@ def check_model(model: Any, saved: dict[str, Any]) -> None:
 def write_data(model: Any, data: Any, saved: dict[str, Any]) -> None:
     import mujoco
 
-    arrays = _matched({name: getattr(data, name) for name in _lasting_arrays(model)}, saved["data"])
+    write_arrays(model, data, saved)
+    if "whole" in saved and saved["whole"]["layout"] == _layout(data):
+        mujoco.mj_copyData(data, model, _unpacked(data, saved["whole"]))
+    else:
+        mujoco.mj_forward(model, data)  # rebuilds the contacts, on which dm_control's next step relies
+        write_arrays(model, data, saved)  # it has overwritten the accelerations and sensors of the last step
 
-    def write() -> None:
-        data.time = saved["time"]
-        for target, value in arrays.values():
-            target[...] = value
 
-    write()
-    mujoco.mj_forward(model, data)  # rebuilds the contacts, on which dm_control's next step relies
-    write()  # and overwrites accelerations and sensors, which the original had from its last step
+def write_arrays(model: Any, data: Any, saved: dict[str, Any]) -> None:
+    """The part of ``write_data`` that needs no more of the model than its sizes."""
+    for target, value in _matched(
+        {name: getattr(data, name) for name in _lasting_arrays(model)}, saved["data"]
+    ).values():
+        target[...] = value
+    data.time = saved["time"]
+
+
+def _follows_from_arrays(model: Any, data: Any) -> bool:
+    """Not with sleeping bodies, or where the positions or the model have changed since the contacts were found."""
+    import mujoco
+
+    if model.opt.enableflags & int(getattr(mujoco.mjtEnableBit, "mjENBL_SLEEP", 0)):
+        return False
+    mujoco.mj_copyData(trial := mujoco.MjData(model), model, data)
+    for stage in (mujoco.mj_fwdPosition, mujoco.mj_comVel, mujoco.mj_referenceConstraint):  # these call no user's code
+        stage(model, trial)
+    pairs = [(data, trial, name) for name in _CONSTRAINTS] + [(data.contact, trial.contact, name) for name in _CONTACTS]
+    return all(np.array_equal(getattr(own, name), getattr(rebuilt, name)) for own, rebuilt, name in pairs)
+
+
+def _layout(data: Any) -> tuple[int, ...]:
+    import mujoco
+
+    return mujoco.mj_version(), data.nbuffer, data.narena
+
+
+def _packed(data: Any) -> dict[str, Any]:
+    """MuJoCo's own format is one byte, the model and the data. The model, with its meshes and textures, is cut out."""
+    import mujoco
+
+    mujoco.mj_copyData(twin := mujoco.MjData(data.model), data.model, data)
+    for timer in twin.timer:  # so that equal runs give equal bytes
+        timer.duration = 0
+    whole = twin.__getstate__()
+    rest = memoryview(whole)[1 + len(data.model.__getstate__()) :]
+    return {"layout": _layout(data), "start": whole[:1], "rest": zlib.compress(rest, 1)}
+
+
+def _unpacked(like: Any, packed: dict[str, Any]) -> Any:
+    data = type(like).__new__(type(like))
+    data.__setstate__(packed["start"] + like.model.__getstate__() + zlib.decompress(packed["rest"]))
+    return data
+
+
+def _options(model: Any) -> dict[str, tuple[Any, str]]:
+    """The struct and the field of each setting that is not among the model's arrays."""
+    places = {name: (model, name) for name in _public_names(type(model)) if name.startswith("flg_")}
+    for path in _STRUCTS:
+        struct = operator.attrgetter(path)(model)
+        places |= {f"{path}.{name}".removeprefix("opt."): (struct, name) for name in _fields(struct)}
+    return places
 
 
 @functools.cache

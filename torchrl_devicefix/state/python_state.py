@@ -6,20 +6,24 @@ Simulators have no interface for these, so they are found by walking the objects
 from __future__ import annotations
 
 import contextlib
+import functools
 import random
 import sys
-from collections import OrderedDict, defaultdict, deque
-from collections.abc import Iterator, Mapping
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterator, Mapping
 from types import ModuleType
 from typing import Any
 
 import numpy as np
+import torch
 
 from torchrl_devicefix.state import codec
 from torchrl_devicefix.state.components import guard_contents, refill
 from torchrl_devicefix.state.transaction import on_failure
 
-STREAMS = (np.random.RandomState, np.random.Generator, random.Random)
+STREAMS = (np.random.RandomState, np.random.Generator, random.Random, torch.Generator)
+# Says whether a member of an object, given with its name, belongs to the simulation.
+Wanted = Callable[[Any, Any, Any], bool] | None
 # The physics has a module of its own, and the rest holds no state of a simulation.
 _NOT_ENTERED = (
     *("mujoco.", "dm_control.mujoco.", "dm_control.mjcf.", "dm_control._render.", "dm_env.specs."),
@@ -50,7 +54,7 @@ def is_a(obj: Any, module: str, name: str) -> bool:
     return cls is not None and isinstance(obj, cls)
 
 
-def walk(env: Any) -> Iterator[tuple[str, Any, dict[Any, Any]]]:
+def walk(env: Any, wanted: Wanted = None) -> Iterator[tuple[str, Any, dict[Any, Any]]]:
     """Yield the path of every object within ``env``, the object, and those of its attributes that are plain data."""
     queue, seen = deque([("env", env)]), {}
     while queue:
@@ -62,10 +66,10 @@ def walk(env: Any) -> Iterator[tuple[str, Any, dict[Any, Any]]]:
             continue
         seen[id(obj)] = obj
         plain = {}
-        for name, value in _members(obj).items():
-            if _is_plain(value):
+        for name, value in members(obj, wanted).items():
+            if is_plain(value):
                 plain[name] = value
-            elif _is_entered(value):
+            elif is_entered(value):
                 queue.append((f"{path}.{name}", value))
         yield path, obj, plain
 
@@ -76,19 +80,23 @@ def streams(env: Any) -> dict[str, Any]:
 
 
 def configuration_paths(env: Any) -> tuple[str, ...]:
-    return tuple(f"{path}." for path, obj, _ in walk(env) if _comes_from(obj, _CONFIGURATION))
+    return tuple(f"{path}." for path, obj, _ in walk(env) if comes_from(obj, _CONFIGURATION))
 
 
-def write(env: Any, values: Mapping[str, Mapping[Any, Any]], stream_states: Mapping[str, Any]) -> None:
+def write(
+    env: Any, values: Mapping[str, Mapping[Any, Any]], stream_states: Mapping[str, Any], wanted: Wanted = None
+) -> None:
     """Set attributes and streams by path. Callbacks and other objects stay, and no attribute is removed."""
-    for path, obj, plain in list(walk(env)):
+    objects = list(walk(env, wanted))
+    _write_shared_arrays(objects, values)
+    for path, obj, plain in objects:
         if isinstance(obj, STREAMS) and path in stream_states:
             on_failure(set_stream_state, obj, stream_state(obj))
             set_stream_state(obj, stream_states[path])
-        members = _members(obj)
+        present = members(obj)
         for name, value in values.get(path, {}).items():
-            if name not in members or (name in plain and (value := _merged(plain[name], value)) is not plain[name]):
-                _assign(obj, name, value)
+            if name not in present or (name in plain and (value := _merged(plain[name], value)) is not plain[name]):
+                assign(obj, name, value)
 
 
 def opaque_parts(env: Any) -> list[str]:
@@ -104,11 +112,13 @@ def opaque_parts(env: Any) -> list[str]:
 def stream_state(stream: Any) -> Any:
     if isinstance(stream, np.random.RandomState):
         return stream.get_state(legacy=False)
+    if isinstance(stream, torch.Generator):
+        return stream.get_state()
     return stream.getstate() if isinstance(stream, random.Random) else stream.bit_generator.state
 
 
 def set_stream_state(stream: Any, state: Any) -> None:
-    if isinstance(stream, np.random.RandomState):
+    if isinstance(stream, np.random.RandomState | torch.Generator):
         stream.set_state(state)
     elif isinstance(stream, random.Random):
         stream.setstate(state)
@@ -116,36 +126,69 @@ def set_stream_state(stream: Any, state: Any) -> None:
         stream.bit_generator.state = state
 
 
-def _is_plain(value: Any) -> bool:
+def new_stream(state: Any) -> Any:
+    """A stream of the kind that has such a state."""
+    if not isinstance(state, dict):
+        return torch.Generator() if isinstance(state, torch.Tensor) else random.Random()
+    bits = getattr(np.random, state["bit_generator"])()
+    return np.random.RandomState(bits) if "has_gauss" in state else np.random.Generator(bits)
+
+
+def is_plain(value: Any) -> bool:
+    if type(value) in _SCALARS:
+        return True
     if type(value) is np.ndarray:
-        return value.dtype.kind in "biufc"
+        return value.dtype.kind in codec.ARRAY_KINDS
+    if type(value) is torch.Tensor:
+        return value.is_cpu and not value.requires_grad and value.layout is torch.strided
     try:
-        if type(value) in (dict, OrderedDict, defaultdict, list, tuple):  # without a copy of the arrays in them
-            return all(map(_is_plain, value.items() if isinstance(value, dict) else value))
-        return type(value) in _SCALARS or bool(codec.dumps(value, with_torch=False))
+        if type(value) in (dict, OrderedDict, defaultdict, list, tuple, deque):  # without a copy of the arrays in them
+            if len(value) > 32 and codec.dumps_native(value) is not None:
+                return True
+            return all(map(is_plain, value.items() if isinstance(value, dict) else value))
+        return bool(codec.dumps(value, with_torch=False))
     except (codec.NotPlainError, RecursionError):
         return False
 
 
-def _members(obj: Any) -> dict[Any, Any]:
-    if isinstance(obj, STREAMS) or _comes_from(obj, _CONFIGURATION):
+def members(obj: Any, wanted: Wanted = None) -> dict[Any, Any]:
+    if wanted is not None:
+        return {name: value for name, value in members(obj).items() if wanted(obj, name, value)}
+    if isinstance(obj, STREAMS) or comes_from(obj, _CONFIGURATION):
         return {}
     if isinstance(obj, dict):
         return {key: value for key, value in obj.items() if type(key) in (str, int)}
     return dict(enumerate(obj)) if isinstance(obj, list | tuple | deque) else attributes(obj)
 
 
-def _comes_from(value: Any, packages: tuple[str, ...]) -> bool:
-    return any(f"{base.__module__}.".startswith(packages) for base in type(value).__mro__)
+def comes_from(value: Any, packages: tuple[str, ...]) -> bool:
+    return _is_from(type(value), packages)  # type: ignore[arg-type]
 
 
-def _is_entered(value: Any) -> bool:
+@functools.lru_cache(maxsize=4096)
+def _is_from(cls: type, packages: tuple[str, ...]) -> bool:
+    return any(f"{base.__module__}.".startswith(packages) for base in cls.__mro__)
+
+
+def is_entered(value: Any) -> bool:
     cls = type(value)
     if issubclass(cls, STREAMS):
         return True
-    if issubclass(cls, type | ModuleType) or _comes_from(value, _NOT_ENTERED):
+    if issubclass(cls, type | ModuleType) or comes_from(value, _NOT_ENTERED):
         return False
     return not callable(value) or cls.__module__ not in ("builtins", "functools")
+
+
+def _write_shared_arrays(objects: list[tuple[str, Any, Any]], values: Mapping[str, Mapping[Any, Any]]) -> None:
+    """An array that has other holders, or views, is filled in place. Any other may have been handed out, and stays."""
+    held = [(path, name, own) for path, _, plain in objects for name, own in plain.items() if type(own) is np.ndarray]
+    holders = Counter(id(own if own.base is None else own.base) for _, _, own in held)
+    for path, name, own in held:
+        if own.base is None and holders.pop(id(own), 0) > 1 and own.flags.writeable:
+            value = values.get(path, {}).get(name, own)
+            if value is not own and type(value) is np.ndarray and (value.shape, value.dtype) == (own.shape, own.dtype):
+                guard_contents(own)
+                own[...] = value
 
 
 def _merged(current: Any, value: Any) -> Any:
@@ -163,7 +206,7 @@ def _merged(current: Any, value: Any) -> Any:
     return current
 
 
-def _assign(obj: Any, name: Any, value: Any) -> None:
+def assign(obj: Any, name: Any, value: Any) -> None:
     if isinstance(obj, dict) or (isinstance(obj, list | deque) and name < len(obj)):
         guard_contents(obj)
         obj[name] = value
@@ -173,3 +216,12 @@ def _assign(obj: Any, name: Any, value: Any) -> None:
         else:
             on_failure(object.__delattr__, obj, name)
         object.__setattr__(obj, name, value)
+
+
+def remove(obj: Any, name: Any) -> None:
+    if isinstance(obj, dict):
+        guard_contents(obj)
+        del obj[name]
+    elif not isinstance(obj, list | deque | tuple):
+        on_failure(object.__setattr__, obj, name, attributes(obj)[name])
+        object.__delattr__(obj, name)

@@ -11,8 +11,9 @@ from torchrl.envs.libs import dm_control as stock
 
 from torchrl_devicefix.envs.dm_control.layers import has_random_maze, is_composer, is_pixel_wrapper, layers, physics_of
 from torchrl_devicefix.envs.dm_control.settings import ledger_of, progress_of, write_settings
-from torchrl_devicefix.state import envelope, mujoco_state, python_state
+from torchrl_devicefix.state import envelope, global_draws, mujoco_state, python_state
 from torchrl_devicefix.state.components import YES, guard_attributes
+from torchrl_devicefix.state.env_snapshot import unseal_simulation
 from torchrl_devicefix.state.ledger import AT_REST, Ledger
 from torchrl_devicefix.state.transaction import on_failure, transaction
 from torchrl_devicefix.swap import Fix, Upstream, adds, fix
@@ -81,10 +82,7 @@ class _SimulationState(stock.DMControlWrapper):
         Raises:
             ValueError: The state is damaged, or of another task or format. The env is then as it was.
         """
-        if not isinstance(state, Mapping) or "data" not in state:
-            found = f"the keys {list(state)}" if isinstance(state, Mapping) else f"a {type(state).__name__}"
-            raise ValueError(f"Expected a simulation state from get_simulation_state(), but got {found}.")
-        saved = envelope.unseal(state, "simulation")
+        saved = unseal_simulation(state)
         try:
             with transaction():
                 _check_same_task(saved["task"], _describe(self))
@@ -141,6 +139,7 @@ def _capture(env: Any, is_a_save: bool) -> dict[str, Any]:
         "episode_start": env.__dict__.get("_episode_start") or _episode_start(env._env),
         "changes": progress_of(env, is_a_save),
         "streams": {path: python_state.stream_state(stream) for path, stream in streams.items()},
+        "global_streams": global_draws.read(env),
         "physics": _read_physics(physics_of(env._env)),
     }
 
@@ -157,9 +156,12 @@ def _restore(env: Any, saved: dict[str, Any], strict: bool = True) -> None:
         on_failure(_write_physics, physics, _read_physics(physics))
     if strict and (missing := saved["streams"].keys() - python_state.streams(env._env)):
         raise ValueError(f"this env has nothing like its {min(missing)}")
+    if physics is not None:  # for the attributes that are views of it, which stay if they are equal
+        mujoco_state.write_arrays(physics.model.ptr, physics.data.ptr, saved["physics"])
     write_settings(env, saved["changes"], saved["streams"], rebuilds)
     if physics is not None:
         _write_physics(physics, saved["physics"])
+    global_draws.write(env, saved.get("global_streams", {}))
     env.__dict__["_episode_start"] = saved["episode_start"]
     ledger_of(env).after_load()
 

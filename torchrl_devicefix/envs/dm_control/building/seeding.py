@@ -7,9 +7,13 @@ import warnings
 from typing import Any
 
 import numpy as np
+import torch
 
 from torchrl_devicefix.envs.dm_control.layers import has_random_maze, is_composer, layers
+from torchrl_devicefix.envs.dm_control.settings import DRAWN_BY_LQR
 from torchrl_devicefix.state import python_state
+
+_DRAWN = "_model_drawn_without_seed"
 
 
 def has_suite_stream(env: Any) -> bool:
@@ -39,11 +43,31 @@ def seed_streams(env: Any, seed: int) -> None:
             warnings.warn(message, stacklevel=2)
 
 
-def _seed(stream: np.random.RandomState | np.random.Generator | random.Random, seed: int) -> None:
+def _seed(stream: np.random.RandomState | np.random.Generator | random.Random | torch.Generator, seed: int) -> None:
     if isinstance(stream, np.random.Generator):
         stream.bit_generator.state = type(stream.bit_generator)(seed).state
+    elif isinstance(stream, torch.Generator):
+        stream.manual_seed(seed)
     else:
         stream.seed(int(seed))
+
+
+def note_drawn_model(env: Any) -> None:
+    """Of the suite's domains, only lqr draws a model when it is built. A seeded one repeats as it is."""
+    given = {**env._constructor_kwargs, **(env._constructor_kwargs.get("task_kwargs") or {})}
+    if given.get("env_name") == "lqr" and all(given.get(name) is None for name in ("seed", "_seed", "random")):
+        vars(env)[_DRAWN] = {name: getattr(env.physics.model, name).copy() for name in DRAWN_BY_LQR}
+
+
+def redraw_model(env: Any, seed: int) -> None:
+    """Once, since a script that seeds every episode means to stay with one system."""
+    if _DRAWN in vars(env):
+        from dm_control import suite
+
+        seeded = suite.load(env.env_name, env.task_name, {"random": seed}).physics.model
+        for name, as_drawn in vars(env).pop(_DRAWN).items():
+            own = getattr(env.physics.model, name)
+            np.copyto(own, getattr(seeded, name), where=own == as_drawn)  # not what a script or a load has set
 
 
 def seed_of(stream: Any) -> Any:

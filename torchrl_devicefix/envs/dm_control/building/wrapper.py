@@ -18,6 +18,12 @@ FIX = Fix(
     remedy="It wraps and seeds any dm_env environment.",
     after="torchrl.envs.libs.dm_control",
 )
+DRAWN_MODEL = Fix(
+    "dm_control.drawn_model",
+    "The lqr tasks draw their model when they are built, so that set_seed does not make a run repeat.",
+    remedy="An env that was built without a seed draws its model anew from the first seed that it gets.",
+    after="torchrl.envs.libs.dm_control",
+)
 
 
 class _AnyEnv(stock.DMControlWrapper):
@@ -63,3 +69,14 @@ class _AnyEnv(stock.DMControlWrapper):
         else:
             seeding.seed_streams(self._env, _seed)
             self.reset()
+
+    @fix(DRAWN_MODEL)
+    def _init_env(self, upstream: Upstream, *args: Any, **kwargs: Any) -> Any:
+        seeding.note_drawn_model(self)
+        return upstream(*args, **kwargs)
+
+    @fix(DRAWN_MODEL)
+    def set_seed(self, upstream: Upstream, seed: int | None = None, *args: Any, **kwargs: Any) -> Any:
+        if seed is not None:
+            seeding.redraw_model(self, seed)
+        return upstream(seed, *args, **kwargs)

@@ -1,0 +1,1 @@
+"""The fix for ale_py, which is imported only after it."""

@@ -1,0 +1,1 @@
+"""Fixes for GymEnv and GymWrapper. Nothing here imports Gymnasium."""

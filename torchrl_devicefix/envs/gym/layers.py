@@ -1,0 +1,67 @@
+"""The wrappers and the core of a Gymnasium env, under names that do not depend on how deep they lie."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torchrl_devicefix.state.python_state import is_a
+
+CORE = "core"
+# They only look on, so a state moves between envs with and without them.
+_ONLOOKERS = ("PassiveEnvChecker", "AddRenderObservation", "HumanRendering", "RenderCollection", "RecordVideo")
+
+
+def is_gym(obj: Any, module: str, name: str) -> bool:
+    """``isinstance`` for a class of Gymnasium, or of the older Gym."""
+    return is_a(obj, f"gymnasium{module}", name) or is_a(obj, f"gym{module}", name)
+
+
+def is_onlooker(layer: Any) -> bool:
+    return type(layer).__name__ in _ONLOOKERS and type(layer).__module__.startswith("gym")
+
+
+def is_core(name: str) -> bool:
+    return name.rpartition("/")[2] == CORE
+
+
+def layer_of(path: str) -> str:
+    """The name of the layer within which a walk over ``named_layers`` has found an object."""
+    return path.split(".", 2)[1]
+
+
+def named_layers(env: Any, prefix: str = "") -> dict[str, Any]:
+    """Such as "TimeLimit" and "core", and "0/TimeLimit" and "0/core" within a synchronous vector env."""
+    found: dict[str, Any] = {}
+    while is_gym(env, "", "Wrapper") or is_gym(env, ".vector", "VectorWrapper"):
+        name = prefix + type(env).__name__
+        while name in found:
+            name += "'"
+        found[name], env = env, env.env
+    found[prefix + CORE] = env
+    for index, inner in enumerate(env.envs if is_gym(env, ".vector", "SyncVectorEnv") else ()):
+        found |= named_layers(inner, f"{prefix}{index}/")
+    return found
+
+
+def describe(layers: dict[str, Any]) -> dict[str, str]:
+    """What a layer must be in order to take the state of another."""
+    return {name: _description(name, layer) for name, layer in layers.items() if not is_onlooker(layer)}
+
+
+def seed_of(env: Any) -> int | None:
+    """The seed of the env's last seeded reset. Without one, Gymnasium draws 128 bits."""
+    seeds = (getattr(layer, "_np_random_seed", None) for name, layer in named_layers(env).items() if is_core(name))
+    return next((seed for seed in seeds if isinstance(seed, int) and 0 <= seed < 1 << 64), None)
+
+
+def _description(name: str, layer: Any) -> str:
+    registered = getattr(getattr(layer, "spec", None), "id", None) if is_core(name) else None
+    observed = f"{type(layer).__name__} that observes {_shape(getattr(layer, 'observation_space', None))}"
+    return observed if registered is None else f"{observed} ({registered})"
+
+
+def _shape(space: Any) -> Any:
+    parts = getattr(space, "spaces", None)
+    if isinstance(parts, dict):
+        return {key: _shape(part) for key, part in parts.items()}
+    return [_shape(part) for part in parts] if isinstance(parts, tuple) else getattr(space, "shape", None)
