@@ -12,7 +12,6 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-import torch
 
 from torchrl_devicefix.state import codec
 
@@ -129,7 +128,9 @@ def _is_table(mapping: dict[Any, Any]) -> bool:
 
 
 def _bytes_or_array(value: Any) -> Any:
-    if isinstance(value, torch.Tensor) and value.nbytes > _LARGEST_COPY:
+    if codec.is_tensor(value) and value.nbytes > _LARGEST_COPY:
+        import torch
+
         return value.contiguous().view(torch.uint8).numpy()
     return value if isinstance(value, np.ndarray) else codec.dumps(value)
 

@@ -10,7 +10,6 @@ from collections import OrderedDict, defaultdict, deque
 from typing import Any
 
 import numpy as np
-import torch
 
 _NATIVE = frozenset((type(None), bool, int, float, str, bytes, list, tuple, dict, set, frozenset))
 ARRAY_KINDS = "biufcSUMm"
@@ -51,7 +50,14 @@ def loads(data: Any) -> Any:
     return _Reader(io.BytesIO(data)).load()
 
 
+def is_tensor(value: Any) -> bool:
+    """Of torch's own class. Here torch is imported only for tensors, since Gymnasium's workers may do without it."""
+    return type(value) is getattr(sys.modules.get("torch"), "Tensor", None)
+
+
 def torch_loads(data: bytes) -> Any:
+    import torch
+
     return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
 
 
@@ -62,6 +68,8 @@ def rebuild(*parts: Any) -> Any:
             flat = np.frombuffer(data, dtype)
             return flat[0] if shape is None else flat.reshape(shape).copy()
         case "tensor", dtype, shape, strides, data:
+            import torch
+
             tensor = torch.empty(len(data), dtype=torch.uint8, device="cpu")
             tensor.numpy()[:] = np.frombuffer(data, np.uint8)
             return tensor.view(getattr(torch, dtype)).as_strided(shape, strides)
@@ -105,7 +113,7 @@ class _Writer(pickle.Pickler):
             return "defaultdict", list(value.items())
         if cls is deque:
             return "deque", list(value), value.maxlen
-        name = cls.__module__, cls.__qualname__
+        name = getattr(cls, "__module__", ""), cls.__qualname__
         if name == _IN_FLIGHT:
             return "in flight", {slot: getattr(value, slot) for slot in cls.__slots__}
         if isinstance(value, enum.Enum) and _find_class(name) is cls:
@@ -114,6 +122,8 @@ class _Writer(pickle.Pickler):
             return "namedtuple", name, list(value)
         if not self.with_torch:
             raise NotPlainError(f"it holds a {cls.__name__}")
+        import torch
+
         plain = cls is torch.Tensor and value.layout is torch.strided and not (value.is_nested or value.is_meta)
         if plain and value.numel() and not value.is_quantized:
             dense = value.detach().to("cpu", copy=True)  # it keeps a layout such as channels-last

@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from torchrl_devicefix.state.components import guard_attributes
-from torchrl_devicefix.state.streams import read_streams, set_streams
+from torchrl_devicefix.state.guards import guard_attributes
 from torchrl_devicefix.state.transaction import on_failure
 
 LIBRARIES = ("numpy", "python")
@@ -36,13 +35,18 @@ def read(env: object) -> dict[str, Any]:
 
 def write(env: object, states: Mapping[str, Any]) -> None:
     guard_attributes(env, _DRAWN_FROM)
-    on_failure(set_streams, _states(states), ())
+    on_failure(_set, _states(states))
     note(env, states)
-    set_streams(states, ())
+    _set(states)
 
 
 def _states(libraries: Iterable[str]) -> dict[str, Any]:
-    return {name: read_streams((), with_python=True)[name] for name in libraries}
+    return {name: np.random.get_state(legacy=False) if name == "numpy" else random.getstate() for name in libraries}
+
+
+def _set(states: Mapping[str, Any]) -> None:
+    for name, state in states.items():
+        np.random.set_state(state) if name == "numpy" else random.setstate(state)
 
 
 def _positions() -> tuple[Any, Any]:

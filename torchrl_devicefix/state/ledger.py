@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from torchrl_devicefix.state import changes, global_draws
-from torchrl_devicefix.state.components import guard_attributes
+from torchrl_devicefix.state.guards import guard_attributes
 from torchrl_devicefix.state.run_code import RunCode
 
 # True on an env from a reset, a save or a load until its next step, which must first call ``Ledger.note_step``.

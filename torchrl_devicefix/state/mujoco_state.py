@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import copy
+import ctypes
 import functools
+import itertools
 import operator
 import zlib
 from typing import Any
 
 import numpy as np
 
-from torchrl_devicefix.state.components import guard_contents
+from torchrl_devicefix.state.guards import guard_items
 from torchrl_devicefix.state.transaction import on_failure
 
 # A rendering context has its own copy of these.
@@ -33,7 +35,7 @@ def write_model(model: Any, settings: dict[str, Any]) -> list[str]:
     written = []
     for name, (target, value) in _matched(_arrays(model), settings["model"]).items():
         if not np.may_share_memory(target, value) and target.tobytes() != value.tobytes():
-            guard_contents(target)
+            guard_items(target)
             target[...] = value
             written.append(name)
     for name, place in _options(model).items():
@@ -59,12 +61,12 @@ def check_model(model: Any, saved: dict[str, Any]) -> None:
 def write_data(model: Any, data: Any, saved: dict[str, Any]) -> None:
     import mujoco
 
-    write_arrays(model, data, saved)
+    write_arrays(model, data, saved)  # which checks the shapes
     if "whole" in saved and saved["whole"]["layout"] == _layout(data):
         mujoco.mj_copyData(data, model, _unpacked(data, saved["whole"]))
     else:
         mujoco.mj_forward(model, data)  # rebuilds the contacts, on which dm_control's next step relies
-        write_arrays(model, data, saved)  # it has overwritten the accelerations and sensors of the last step
+    write_arrays(model, data, saved)  # either way loses some, such as the accelerations of the last step
 
 
 def write_arrays(model: Any, data: Any, saved: dict[str, Any]) -> None:
@@ -104,12 +106,19 @@ def _packed(data: Any) -> dict[str, Any]:
         timer.duration = 0
     whole = twin.__getstate__()
     rest = memoryview(whole)[1 + len(data.model.__getstate__()) :]
-    return {"layout": _layout(data), "start": whole[:1], "rest": zlib.compress(rest, 1)}
+    left_out = [name for name in _public_names(type(data)) if name.startswith("flg_") or name.endswith("_awake")]
+    counts = {name: value for name in left_out if isinstance(value := getattr(data, name), int)}
+    return {"layout": _layout(data), "start": whole[:1], "rest": zlib.compress(rest, 1), "counts": counts}
 
 
 def _unpacked(like: Any, packed: dict[str, Any]) -> Any:
     data = type(like).__new__(type(like))
     data.__setstate__(packed["start"] + like.model.__getstate__() + zlib.decompress(packed["rest"]))
+    for name, value in packed["counts"].items():
+        setattr(data, name, value)
+    if signature := getattr(like, "signature", 0):  # ``bind`` checks it, the format lacks it, and it has no setter
+        own, new = (ctypes.cast(each._address, ctypes.POINTER(ctypes.c_uint64)) for each in (like, data))
+        new[next(index for index in itertools.count() if own[index] == signature)] = signature
     return data
 
 

@@ -15,13 +15,11 @@ from types import ModuleType
 from typing import Any
 
 import numpy as np
-import torch
 
 from torchrl_devicefix.state import codec
-from torchrl_devicefix.state.components import guard_contents, refill
+from torchrl_devicefix.state.guards import guard_items, refill
 from torchrl_devicefix.state.transaction import on_failure
 
-STREAMS = (np.random.RandomState, np.random.Generator, random.Random, torch.Generator)
 # Says whether a member of an object, given with its name, belongs to the simulation.
 Wanted = Callable[[Any, Any, Any], bool] | None
 # The physics has a module of its own, and the rest holds no state of a simulation.
@@ -54,13 +52,23 @@ def is_a(obj: Any, module: str, name: str) -> bool:
     return cls is not None and isinstance(obj, cls)
 
 
+def module_of(cls: type) -> str:
+    return str(getattr(cls, "__module__", ""))  # SWIG's classes have none
+
+
+def is_stream(obj: Any) -> bool:
+    return isinstance(obj, np.random.RandomState | np.random.Generator | random.Random) or is_a(
+        obj, "torch", "Generator"
+    )
+
+
 def walk(env: Any, wanted: Wanted = None) -> Iterator[tuple[str, Any, dict[Any, Any]]]:
     """Yield the path of every object within ``env``, the object, and those of its attributes that are plain data."""
     queue, seen = deque([("env", env)]), {}
     while queue:
         path, obj = queue.popleft()
         # It has no state, so a state moves between envs with and without pixels.
-        while type(obj).__module__ == "dm_control.suite.wrappers.pixels":
+        while module_of(type(obj)) == "dm_control.suite.wrappers.pixels":
             obj = obj._env
         if id(obj) in seen:
             continue
@@ -76,7 +84,7 @@ def walk(env: Any, wanted: Wanted = None) -> Iterator[tuple[str, Any, dict[Any, 
 
 def streams(env: Any) -> dict[str, Any]:
     """The random number generators within ``env`` by path, nearest first."""
-    return {path: obj for path, obj, _ in walk(env) if isinstance(obj, STREAMS)}
+    return {path: obj for path, obj, _ in walk(env) if is_stream(obj)}
 
 
 def configuration_paths(env: Any) -> tuple[str, ...]:
@@ -90,7 +98,7 @@ def write(
     objects = list(walk(env, wanted))
     _write_shared_arrays(objects, values)
     for path, obj, plain in objects:
-        if isinstance(obj, STREAMS) and path in stream_states:
+        if is_stream(obj) and path in stream_states:
             on_failure(set_stream_state, obj, stream_state(obj))
             set_stream_state(obj, stream_states[path])
         present = members(obj)
@@ -101,24 +109,24 @@ def write(
 
 def opaque_parts(env: Any) -> list[str]:
     """The paths of objects whose state is kept outside Python."""
-    open_types = (*STREAMS, Mapping, list, tuple, deque, set, frozenset, bytes, range, slice)
+    open_types = (Mapping, list, tuple, deque, set, frozenset, bytes, range, slice)
     return [
         path
         for path, obj, _ in walk(env)
-        if not (isinstance(obj, open_types) or hasattr(obj, "__dict__") or hasattr(obj, "__slots__"))
+        if not (is_stream(obj) or isinstance(obj, open_types) or hasattr(obj, "__dict__") or hasattr(obj, "__slots__"))
     ]
 
 
 def stream_state(stream: Any) -> Any:
     if isinstance(stream, np.random.RandomState):
         return stream.get_state(legacy=False)
-    if isinstance(stream, torch.Generator):
+    if is_a(stream, "torch", "Generator"):
         return stream.get_state()
     return stream.getstate() if isinstance(stream, random.Random) else stream.bit_generator.state
 
 
 def set_stream_state(stream: Any, state: Any) -> None:
-    if isinstance(stream, np.random.RandomState | torch.Generator):
+    if isinstance(stream, np.random.RandomState) or is_a(stream, "torch", "Generator"):
         stream.set_state(state)
     elif isinstance(stream, random.Random):
         stream.setstate(state)
@@ -129,7 +137,7 @@ def set_stream_state(stream: Any, state: Any) -> None:
 def new_stream(state: Any) -> Any:
     """A stream of the kind that has such a state."""
     if not isinstance(state, dict):
-        return torch.Generator() if isinstance(state, torch.Tensor) else random.Random()
+        return sys.modules["torch"].Generator() if codec.is_tensor(state) else random.Random()
     bits = getattr(np.random, state["bit_generator"])()
     return np.random.RandomState(bits) if "has_gauss" in state else np.random.Generator(bits)
 
@@ -139,8 +147,8 @@ def is_plain(value: Any) -> bool:
         return True
     if type(value) is np.ndarray:
         return value.dtype.kind in codec.ARRAY_KINDS
-    if type(value) is torch.Tensor:
-        return value.is_cpu and not value.requires_grad and value.layout is torch.strided
+    if codec.is_tensor(value):
+        return value.is_cpu and not value.requires_grad and not value.is_sparse
     try:
         if type(value) in (dict, OrderedDict, defaultdict, list, tuple, deque):  # without a copy of the arrays in them
             if len(value) > 32 and codec.dumps_native(value) is not None:
@@ -154,7 +162,7 @@ def is_plain(value: Any) -> bool:
 def members(obj: Any, wanted: Wanted = None) -> dict[Any, Any]:
     if wanted is not None:
         return {name: value for name, value in members(obj).items() if wanted(obj, name, value)}
-    if isinstance(obj, STREAMS) or comes_from(obj, _CONFIGURATION):
+    if is_stream(obj) or comes_from(obj, _CONFIGURATION):
         return {}
     if isinstance(obj, dict):
         return {key: value for key, value in obj.items() if type(key) in (str, int)}
@@ -167,16 +175,16 @@ def comes_from(value: Any, packages: tuple[str, ...]) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def _is_from(cls: type, packages: tuple[str, ...]) -> bool:
-    return any(f"{base.__module__}.".startswith(packages) for base in cls.__mro__)
+    return any(f"{module_of(base)}.".startswith(packages) for base in cls.__mro__)
 
 
 def is_entered(value: Any) -> bool:
     cls = type(value)
-    if issubclass(cls, STREAMS):
+    if is_stream(value):
         return True
     if issubclass(cls, type | ModuleType) or comes_from(value, _NOT_ENTERED):
         return False
-    return not callable(value) or cls.__module__ not in ("builtins", "functools")
+    return not callable(value) or module_of(cls) not in ("builtins", "functools")
 
 
 def _write_shared_arrays(objects: list[tuple[str, Any, Any]], values: Mapping[str, Mapping[Any, Any]]) -> None:
@@ -187,7 +195,7 @@ def _write_shared_arrays(objects: list[tuple[str, Any, Any]], values: Mapping[st
         if own.base is None and holders.pop(id(own), 0) > 1 and own.flags.writeable:
             value = values.get(path, {}).get(name, own)
             if value is not own and type(value) is np.ndarray and (value.shape, value.dtype) == (own.shape, own.dtype):
-                guard_contents(own)
+                guard_items(own)
                 own[...] = value
 
 
@@ -201,14 +209,14 @@ def _merged(current: Any, value: Any) -> Any:
         return current
     elif not isinstance(current, list | deque | set):
         return value
-    guard_contents(current)
+    guard_items(current)
     refill(current, value)
     return current
 
 
 def assign(obj: Any, name: Any, value: Any) -> None:
     if isinstance(obj, dict) or (isinstance(obj, list | deque) and name < len(obj)):
-        guard_contents(obj)
+        guard_items(obj)
         obj[name] = value
     elif not isinstance(obj, list | deque | tuple):
         if name in (own := attributes(obj)):
@@ -220,7 +228,7 @@ def assign(obj: Any, name: Any, value: Any) -> None:
 
 def remove(obj: Any, name: Any) -> None:
     if isinstance(obj, dict):
-        guard_contents(obj)
+        guard_items(obj)
         del obj[name]
     elif not isinstance(obj, list | deque | tuple):
         on_failure(object.__setattr__, obj, name, attributes(obj)[name])

@@ -8,7 +8,8 @@ from typing import Any
 from torchrl_devicefix.envs.gym import reach
 from torchrl_devicefix.envs.gym.layers import is_core, is_onlooker
 from torchrl_devicefix.state import ale_state, mujoco_state, python_state
-from torchrl_devicefix.state.python_state import STREAMS, is_a
+from torchrl_devicefix.state.guards import guard_items
+from torchrl_devicefix.state.python_state import is_a, is_stream
 from torchrl_devicefix.state.transaction import on_failure
 
 
@@ -48,7 +49,7 @@ class Contents:
     def read_streams(self) -> list[dict[str, Any]]:
         found: dict[int, dict[str, Any]] = {}
         for path, _, name, value in self._members(with_spaces=True):
-            if isinstance(value, STREAMS):
+            if is_stream(value):
                 entry = found.setdefault(id(value), {"state": python_state.stream_state(value), "places": []})
                 entry["places"].append((path, name))
         return list(found.values())
@@ -59,7 +60,7 @@ class Contents:
         for entry in saved:
             places = [(holders[path], name) for path, name in entry["places"] if path in holders]
             present = [python_state.members(holder).get(name) for holder, name in places]
-            stream = next((own for own in present if isinstance(own, STREAMS) and id(own) not in taken), None)
+            stream = next((own for own in present if is_stream(own) and id(own) not in taken), None)
             if stream is None:
                 stream = python_state.new_stream(entry["state"])
             taken.add(id(stream))
@@ -86,6 +87,14 @@ class Contents:
             ale_state.check(env, saved[path])
             on_failure(ale_state.write, env, ale_state.read(env))
             ale_state.write(env, saved[path])
+
+    def read_cameras(self) -> dict[str, Any]:
+        return {path: camera.lookat.copy() for path, camera in self._cameras().items()}
+
+    def write_cameras(self, saved: Mapping[str, Any]) -> None:
+        for path, camera in self._cameras().items():
+            guard_items(camera.lookat)
+            camera.lookat[:] = saved.get(path, camera.lookat)
 
     def write_attributes(self, values: Mapping[str, Mapping[Any, Any]]) -> None:
         """Give these objects just these plain attributes."""
@@ -115,9 +124,15 @@ class Contents:
                 found.setdefault(id(data), (f"{path}.{name}", (beside[0] if len(beside) == 1 else data.model, data)))
         return dict(found.values())
 
+    def _cameras(self) -> dict[str, Any]:
+        """Gymnasium aims one at wherever the bodies are in its first frame, unless it was told where to look."""
+        renderers = {path: own for path, _, name, own in self._members() if name == "mujoco_renderer"}
+        aimed = {path: own for path, own in renderers.items() if "lookat" not in (own.default_cam_config or {})}
+        return {path: own.viewer.cam for path, own in aimed.items() if own.viewer is not None}
+
     def _atari(self) -> dict[str, Any]:
         return {path: obj for path, obj, _ in self.objects if is_a(obj, "ale_py.env", "AtariEnv")}
 
 
 def _is_aside(obj: Any) -> bool:
-    return isinstance(obj, STREAMS) or reach.is_space(obj)
+    return is_stream(obj) or reach.is_space(obj)

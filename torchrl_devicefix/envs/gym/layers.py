@@ -54,6 +54,13 @@ def seed_of(env: Any) -> int | None:
     return next((seed for seed in seeds if isinstance(seed, int) and 0 <= seed < 1 << 64), None)
 
 
+def skip_first_step_check(layers: dict[str, Any]) -> None:
+    """Gymnasium's checker compares an env's first step with the reset before it, and a loaded env may have had none."""
+    for layer in layers.values():
+        if is_gym(layer, ".wrappers", "PassiveEnvChecker") and not getattr(layer, "checked_reset", True):
+            layer.checked_step = layer.checked_data_reuse = True
+
+
 def _description(name: str, layer: Any) -> str:
     registered = getattr(getattr(layer, "spec", None), "id", None) if is_core(name) else None
     observed = f"{type(layer).__name__} that observes {_shape(getattr(layer, 'observation_space', None))}"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import sys
+from collections import deque
 from types import BuiltinFunctionType, ModuleType, WrapperDescriptorType
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 
 from torchrl_devicefix.envs.gym.layers import is_gym, is_onlooker
 from torchrl_devicefix.state import ale_state, python_state
-from torchrl_devicefix.state.python_state import STREAMS, comes_from, is_a
+from torchrl_devicefix.state.python_state import comes_from, is_a, is_stream, module_of
 
 # Gymnasium's records of how the env was made, its readings of a clock that each process has for itself, and a log.
 _NO_STATE_NAMES = frozenset(
@@ -73,7 +74,7 @@ def outside_simulator(core: Any) -> str | None:
     if is_a(core, "gymnasium.vector", "AsyncVectorEnv") and getattr(core, "worker", None) is not None:
         return "custom workers"
     for cls in type(core).__mro__:
-        for value in getattr(sys.modules.get(cls.__module__), "__dict__", {}).values():
+        for value in getattr(sys.modules.get(module_of(cls)), "__dict__", {}).values():
             if type(value) is ModuleType and value.__name__ in _SIMULATOR_MODULES:
                 return value.__name__
     return None
@@ -85,7 +86,7 @@ def _is_stateless(value: Any) -> bool:
         return comes_from(first, ("pygame.",))
     if isinstance(value, np.ndarray):
         return not value.flags.writeable and not python_state.is_plain(value)  # such as a mapped data set
-    if isinstance(value, STREAMS) or (type(value).__module__ == "builtins" and python_state.is_plain(value)):
+    if is_stream(value) or (module_of(type(value)) == "builtins" and python_state.is_plain(value)):
         return False
     is_code = isinstance(value, ModuleType) or (callable(value) and not python_state.is_entered(value))
     return is_code or type(value).__name__ in _NO_STATE_TYPES or comes_from(value, _NO_STATE)
@@ -93,7 +94,7 @@ def _is_stateless(value: Any) -> bool:
 
 def _is_open(obj: Any) -> bool:
     """Whether its attributes or its items are all that it knows."""
-    if isinstance(obj, (*STREAMS, dict, list, tuple)) or type(obj).__name__ == "deque":
+    if is_stream(obj) or isinstance(obj, dict | list | tuple | deque):
         return True
     if comes_from(obj, _ELSEWHERE) or not (hasattr(type(obj), "__slots__") or type(obj).__dictoffset__):
         return False
@@ -101,6 +102,6 @@ def _is_open(obj: Any) -> bool:
         vars(base).get(name)
         for base in type(obj).__mro__
         for name in ("__new__", "__init__")
-        if base.__module__ not in _CONTAINERS
+        if module_of(base) not in _CONTAINERS
     )
     return not any(isinstance(own, BuiltinFunctionType | WrapperDescriptorType) for own in constructors)

@@ -8,7 +8,7 @@ from typing import Any
 
 from torchrl_devicefix.envs.gym import vector_workers
 from torchrl_devicefix.envs.gym.contents import Contents
-from torchrl_devicefix.envs.gym.layers import CORE, describe, is_core, layer_of, named_layers
+from torchrl_devicefix.envs.gym.layers import CORE, describe, is_core, layer_of, named_layers, skip_first_step_check
 from torchrl_devicefix.state import changes, global_draws
 from torchrl_devicefix.state.ledger import Ledger
 from torchrl_devicefix.state.run_code import RunCode
@@ -51,7 +51,7 @@ class Simulation:
         if obstacles:
             return record | {"changes": _of_wrappers(record, contents)}
         episode = {"structure": contents.structure(), "engines": contents.read_engines()}
-        return record | episode | {"autoreset": vector_workers.read_autoreset()}
+        return record | episode | {"cameras": contents.read_cameras(), "autoreset": vector_workers.read_autoreset()}
 
     def restore(self, saved: Mapping[str, Any], with_episode: bool, with_streams: bool = True) -> None:
         """Without the episode, it takes the statistics of the wrappers that both envs have, and then needs a reset."""
@@ -86,6 +86,8 @@ class Simulation:
         settings = self._ledger.settings_with(progress, RunCode(contents.objects))
         contents.write_engines(saved["engines"], settings["models"])  # first, for attributes that are views of them
         contents.write_attributes(settings["python"])
+        contents.write_cameras(saved["cameras"])
+        skip_first_step_check(contents.layers)
         vector_workers.write_autoreset(saved["autoreset"])
 
     def _restore_workers(self, records: list[Any], with_episode: bool, with_streams: bool) -> None:
