@@ -49,9 +49,11 @@ def difference(old: Any, value: Any) -> Change:
         order = None if list(old) == list(value) else list(value)
         return (ENTRIES, changes, order) if changes or order else None
     if isinstance(old, np.ndarray) and _are_alike(old, value):
+        if old.tobytes() == value.tobytes():
+            return None
         as_bytes = f"V{old.itemsize}"  # so that NaN equals itself
         indices = np.flatnonzero(np.ravel(old).view(as_bytes) != np.ravel(value).view(as_bytes))
-        return (ELEMENTS, old.shape, indices, np.ravel(value)[indices]) if indices.size else None
+        return (ELEMENTS, old.shape, indices, np.ravel(value)[indices])
     if isinstance(old, SimpleNamespace):
         return None if old.checksum is None or old.checksum == _checksum(_bytes_or_array(value)) else (VALUE, value)
     return None if isinstance(old, bytes) and old == codec.dumps(value) else (VALUE, value)

@@ -83,6 +83,12 @@ class Ledger:
         self._write(seen=None, stepped=True, resets_to_watch=0)
         vars(self._env)[AT_REST] = False
 
+    def after_trial(self) -> None:
+        """The steps so far have only tried the env out, and the script is yet to set it up."""
+        self._mark(changes.difference(self._book["baseline"], now := self._read()))
+        self._write(stepped=False, resets_to_watch=_WATCHED_RESETS)
+        self._look(now)
+
     def progress(self, is_a_save: bool = True) -> changes.Change:
         """What the run has changed."""
         if self._book["resets_to_watch"]:

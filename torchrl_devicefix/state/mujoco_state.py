@@ -8,6 +8,7 @@ import functools
 import itertools
 import operator
 import zlib
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -61,21 +62,25 @@ def check_model(model: Any, saved: dict[str, Any]) -> None:
 def write_data(model: Any, data: Any, saved: dict[str, Any]) -> None:
     import mujoco
 
-    write_arrays(model, data, saved)  # which checks the shapes
+    write_again = write_arrays(model, data, saved)
     if "whole" in saved and saved["whole"]["layout"] == _layout(data):
         mujoco.mj_copyData(data, model, _unpacked(data, saved["whole"]))
     else:
         mujoco.mj_forward(model, data)  # rebuilds the contacts, on which dm_control's next step relies
-    write_arrays(model, data, saved)  # either way loses some, such as the accelerations of the last step
+    write_again()  # either way loses some, such as the accelerations of the last step
 
 
-def write_arrays(model: Any, data: Any, saved: dict[str, Any]) -> None:
-    """The part of ``write_data`` that needs no more of the model than its sizes."""
-    for target, value in _matched(
-        {name: getattr(data, name) for name in _lasting_arrays(model)}, saved["data"]
-    ).values():
-        target[...] = value
-    data.time = saved["time"]
+def write_arrays(model: Any, data: Any, saved: dict[str, Any]) -> Callable[[], None]:
+    """The part of ``write_data`` that needs no more of the model than its sizes. Returns a way to repeat it."""
+    arrays = _matched({name: getattr(data, name) for name in _lasting_arrays(model)}, saved["data"])
+
+    def write() -> None:
+        data.time = saved["time"]
+        for target, value in arrays.values():
+            target[...] = value
+
+    write()
+    return write
 
 
 def _follows_from_arrays(model: Any, data: Any) -> bool:
@@ -85,8 +90,11 @@ def _follows_from_arrays(model: Any, data: Any) -> bool:
     if model.opt.enableflags & int(getattr(mujoco.mjtEnableBit, "mjENBL_SLEEP", 0)):
         return False
     mujoco.mj_copyData(trial := mujoco.MjData(model), model, data)
-    for stage in (mujoco.mj_fwdPosition, mujoco.mj_comVel, mujoco.mj_referenceConstraint):  # these call no user's code
-        stage(model, trial)
+    try:
+        for stage in (mujoco.mj_fwdPosition, mujoco.mj_comVel, mujoco.mj_referenceConstraint):
+            stage(model, trial)  # mj_forward would also run a user's controller
+    except mujoco.FatalError:
+        return False
     pairs = [(data, trial, name) for name in _CONSTRAINTS] + [(data.contact, trial.contact, name) for name in _CONTACTS]
     return all(np.array_equal(getattr(own, name), getattr(rebuilt, name)) for own, rebuilt, name in pairs)
 
@@ -106,13 +114,13 @@ def _packed(data: Any) -> dict[str, Any]:
         timer.duration = 0
     whole = twin.__getstate__()
     rest = memoryview(whole)[1 + len(data.model.__getstate__()) :]
-    left_out = [name for name in _public_names(type(data)) if name.startswith("flg_") or name.endswith("_awake")]
+    left_out = [name for name in _public_names(data.__class__) if name.startswith("flg_") or name.endswith("_awake")]
     counts = {name: value for name in left_out if isinstance(value := getattr(data, name), int)}
     return {"layout": _layout(data), "start": whole[:1], "rest": zlib.compress(rest, 1), "counts": counts}
 
 
 def _unpacked(like: Any, packed: dict[str, Any]) -> Any:
-    data = type(like).__new__(type(like))
+    data = like.__class__.__new__(like.__class__)
     data.__setstate__(packed["start"] + like.model.__getstate__() + zlib.decompress(packed["rest"]))
     for name, value in packed["counts"].items():
         setattr(data, name, value)
@@ -124,7 +132,7 @@ def _unpacked(like: Any, packed: dict[str, Any]) -> Any:
 
 def _options(model: Any) -> dict[str, tuple[Any, str]]:
     """The struct and the field of each setting that is not among the model's arrays."""
-    places = {name: (model, name) for name in _public_names(type(model)) if name.startswith("flg_")}
+    places = {name: (model, name) for name in _public_names(model.__class__) if name.startswith("flg_")}
     for path in _STRUCTS:
         struct = operator.attrgetter(path)(model)
         places |= {f"{path}.{name}".removeprefix("opt."): (struct, name) for name in _fields(struct)}

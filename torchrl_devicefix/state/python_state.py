@@ -57,9 +57,7 @@ def module_of(cls: type) -> str:
 
 
 def is_stream(obj: Any) -> bool:
-    return isinstance(obj, np.random.RandomState | np.random.Generator | random.Random) or is_a(
-        obj, "torch", "Generator"
-    )
+    return _is_stream_class(type(obj))  # type: ignore[arg-type]
 
 
 def walk(env: Any, wanted: Wanted = None) -> Iterator[tuple[str, Any, dict[Any, Any]]]:
@@ -171,6 +169,12 @@ def members(obj: Any, wanted: Wanted = None) -> dict[Any, Any]:
 
 def comes_from(value: Any, packages: tuple[str, ...]) -> bool:
     return _is_from(type(value), packages)  # type: ignore[arg-type]
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_stream_class(cls: type) -> bool:
+    of_torch = getattr(sys.modules.get("torch"), "Generator", None) in cls.__mro__
+    return of_torch or issubclass(cls, np.random.RandomState | np.random.Generator | random.Random)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -72,6 +72,16 @@ assert "torch" not in sys.modules
     subprocess.run([sys.executable, "-c", script], check=True, cwd=ROOT)
 
 
+@pytest.mark.parametrize("kind", [SyncVectorEnv, forked])
+def test_what_the_script_sets_on_a_vector_env_stays(kind):
+    source, target = (GymWrapper(kind([Drift] * 2, autoreset_mode=AutoresetMode.SAME_STEP)) for _ in range(2))
+    source.set_attr("wind", 1.0), target.set_attr("wind", 2.0)
+    play(source, 2, source.reset())
+    target.set_simulation_state(source.get_simulation_state())
+    assert (target.get_attr("wind"), target.get_attr("steps")) == ((2.0, 2.0), (2, 2))
+    source.close(), target.close()
+
+
 def test_a_vector_envs_wrappers():
     def make():
         env = SyncVectorEnv([pendulum] * 2, autoreset_mode=AutoresetMode.SAME_STEP)

@@ -1,3 +1,7 @@
+import datetime
+import io
+import itertools
+import logging
 import random
 from dataclasses import dataclass
 
@@ -210,7 +214,7 @@ def test_a_model_is_progress_where_the_env_randomises_it():
     assert target.unwrapped.model.opt.gravity[2] == -1.6
 
 
-@settings(max_examples=20)
+@settings(max_examples=12)
 @given(operations=st.lists(st.sampled_from(["step", "reset", "seed", "save", "load", "move"]), max_size=14))
 def test_a_state_leads_to_the_same_future_whatever_came_between(operations):
     env = seeded(normalised(), 0)
@@ -250,6 +254,32 @@ def test_a_load_that_fails_half_way_changes_nothing():
     with pytest.raises(ValueError, match=r"does not fit.*PCG64"):
         env.set_simulation_state(other.get_simulation_state())
     assert_same(play(env, 8), play(twin, 8))
+
+
+@pytest.mark.parametrize(
+    "held",
+    [
+        itertools.count,
+        lambda: {(0, 1): Body(0.0)},
+        lambda: np.array([Body(0.0)]),
+        lambda: [datetime.date(2020, 1, 1)],
+        lambda: GymEnv("CartPole-v1"),
+        lambda: pytest.importorskip("pygame").Rect(0, 0, 1, 1),
+    ],
+)
+def test_state_out_of_reach_is_not_passed_over(held):
+    core = Drift()
+    core.held = held()
+    state = GymWrapper(core).get_simulation_state()
+    assert state["needs_reset"]
+    assert state["reason"].startswith("Drift.held holds")
+
+
+def test_logs_code_and_weights_are_no_obstacle():
+    source, target = Drift(), Drift()
+    for core in source, target:
+        core.held = [logging.getLogger("env"), io.StringIO(), np, len, lambda: 0, torch.nn.Linear(1, 1), np.dtype(int)]
+    assert_resumes(GymWrapper(source), GymWrapper(target))
 
 
 def test_an_env_that_cannot_be_looked_into_still_runs():

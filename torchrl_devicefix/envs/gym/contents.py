@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -28,8 +29,9 @@ class Contents:
         for layer_name, layer in layers.items():
             if is_core(layer_name) and (outside := reach.outside_simulator(layer)):
                 self.obstacles.append(f"{type(layer).__name__} keeps its state in {outside}")
-            for name, value in python_state.members(layer, self._wanted).items():
-                if not python_state.is_plain(value) and (kind := reach.obstacle(value, self._wanted)):
+            for name, value in python_state.members(layer).items():
+                is_suspect = not python_state.is_plain(value) and self._wanted(layer, name, value)
+                if is_suspect and not reach.is_space(value) and (kind := reach.obstacle(value, self._wanted)):
                     self.obstacles.append(f"{type(layer).__name__}.{name} holds a {kind}")
                     self._passed_over.add(id(value))
         _, *self.objects = python_state.walk(layers, self._wanted)
@@ -41,10 +43,9 @@ class Contents:
 
     def structure(self) -> dict[str, str]:
         """Each object's type, and each further place that holds it. A load fills objects, and makes none."""
-        objects = [entry for entry in self.objects if not (_is_aside(entry[1]) or is_onlooker(entry[1]))]
-        paths = {id(obj): path for path, obj, _ in objects}
-        held = {f"{path}.{name}": value for path, _, name, value in self._members() if id(value) in paths}
-        return {path: f"{type(value).__name__} {paths[id(value)].removeprefix('env.')}" for path, value in held.items()}
+        kinds = {id(obj): _kind(path, obj, plain) for path, obj, plain in self.objects if not _is_aside(obj)}
+        held = ((f"{path}.{name}", id(value)) for path, obj, name, value in self._members() if not is_onlooker(obj))
+        return {place: kinds[key] for place, key in held if key in kinds and key not in self._layer_ids}
 
     def read_streams(self) -> list[dict[str, Any]]:
         found: dict[int, dict[str, Any]] = {}
@@ -136,3 +137,9 @@ class Contents:
 
 def _is_aside(obj: Any) -> bool:
     return is_stream(obj) or reach.is_space(obj)
+
+
+def _kind(path: str, obj: Any, plain: dict[Any, Any]) -> str:
+    size = f" of {len(obj)}" if isinstance(obj, list | tuple | deque) else ""
+    fixed = f" with {list(plain.values())}" if isinstance(obj, tuple) and plain else ""
+    return f"{type(obj).__name__}{size}{fixed} at {path.removeprefix('env.')}"

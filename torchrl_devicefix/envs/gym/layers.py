@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+import sys
 from typing import Any
-
-from torchrl_devicefix.state.python_state import is_a
 
 CORE = "core"
 # They only look on, so a state moves between envs with and without them.
@@ -13,7 +13,7 @@ _ONLOOKERS = ("PassiveEnvChecker", "AddRenderObservation", "HumanRendering", "Re
 
 def is_gym(obj: Any, module: str, name: str) -> bool:
     """``isinstance`` for a class of Gymnasium, or of the older Gym."""
-    return is_a(obj, f"gymnasium{module}", name) or is_a(obj, f"gym{module}", name)
+    return _derives(type(obj), module, name)  # type: ignore[arg-type]
 
 
 def is_onlooker(layer: Any) -> bool:
@@ -59,6 +59,12 @@ def skip_first_step_check(layers: dict[str, Any]) -> None:
     for layer in layers.values():
         if is_gym(layer, ".wrappers", "PassiveEnvChecker") and not getattr(layer, "checked_reset", True):
             layer.checked_step = layer.checked_data_reuse = True
+
+
+@functools.lru_cache(maxsize=4096)
+def _derives(cls: type, module: str, name: str) -> bool:
+    bases = (getattr(sys.modules.get(package + module), name, None) for package in ("gymnasium", "gym"))
+    return any(base is not None and issubclass(cls, base) for base in bases)
 
 
 def _description(name: str, layer: Any) -> str:

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from torchrl_devicefix.envs.gym import vector_workers
 from torchrl_devicefix.envs.gym.layers import is_gym, is_onlooker
 from torchrl_devicefix.state import ale_state, python_state
 from torchrl_devicefix.state.python_state import comes_from, is_a, is_stream, module_of
@@ -21,11 +22,13 @@ _NO_STATE_NAMES = frozenset(
         *("env_fns", "closed", "episode_start_time", "episode_start_times", ale_state.RECENT_STEPS),
     )
 )
-# Renderers, logs, settings, weights and tables of data. The emulators among them are saved through their own calls.
+_DRAWING = ("pygame.surface.", "pygame.time.", "pygame.font.", "pygame.mixer.", "pyglet.", "matplotlib.", "PIL.")
+# Renderers, logs, settings, weights and tables of data. MuJoCo's structs are saved through its own calls.
 _NO_STATE = (
-    *("pygame.", "pyglet.", "matplotlib.", "PIL.", "gymnasium.envs.mujoco.mujoco_rendering.", "mujoco.", "ale_py."),
+    *_DRAWING,
+    *("mujoco._", "mujoco.renderer.", "mujoco.rendering.", "mujoco.viewer.", "gymnasium.envs.mujoco.mujoco_rendering."),
     *("_io.", "_csv.", "logging.", "tqdm.", "wandb.", "torch.utils.tensorboard.", "pathlib.", "re.", "_thread."),
-    *("argparse.", "omegaconf.", "torch.nn.modules.", "pandas.", "numpy.dtypes.", "weakref."),
+    *("argparse.", "omegaconf.", "torch.nn.modules.", "pandas.core.", "numpy.dtypes.", "weakref."),
 )
 _NO_STATE_TYPES = ("range", "slice", "device", "dtype")
 _VIDEO_COUNTERS = ("episode_id", "step_id")
@@ -48,8 +51,10 @@ def holds_state(obj: Any, name: Any, value: Any) -> bool:
         return name in ("_np_random", "spaces")
     if is_onlooker(obj):
         return name in _VIDEO_COUNTERS
-    if is_a(obj, "gymnasium.vector", "AsyncVectorEnv"):  # the rest is in its workers
+    if is_gym(obj, ".vector", "AsyncVectorEnv"):  # the rest is in its workers
         return is_space(value)
+    if name == "ale" and (is_a(obj, "ale_py.env", "AtariEnv") or is_gym(obj, "", "Wrapper")):
+        return False
     if name in _NO_STATE_NAMES and (is_gym(obj, "", "Env") or is_gym(obj, ".vector", "VectorEnv")):
         return False
     return not _is_stateless(value)
@@ -71,9 +76,9 @@ def outside_simulator(core: Any) -> str | None:
     """What keeps the state of a core that holds no sign of it."""
     if not _is_open(core):
         return "compiled code"
-    if is_a(core, "gymnasium.vector", "AsyncVectorEnv") and getattr(core, "worker", None) is not None:
-        return "custom workers"
-    for cls in type(core).__mro__:
+    if is_gym(core, ".vector", "AsyncVectorEnv") and not vector_workers.count(core):
+        return "workers that cannot be asked for it"
+    for cls in type(core).__mro__ if any(name in sys.modules for name in _SIMULATOR_MODULES) else ():
         for value in getattr(sys.modules.get(module_of(cls)), "__dict__", {}).values():
             if type(value) is ModuleType and value.__name__ in _SIMULATOR_MODULES:
                 return value.__name__
@@ -81,12 +86,16 @@ def outside_simulator(core: Any) -> str | None:
 
 
 def _is_stateless(value: Any) -> bool:
-    if type(value) in (list, tuple, dict) and value:  # such as the sprites that a first render loads
-        first = next(iter(value.values() if isinstance(value, dict) else value))
-        return comes_from(first, ("pygame.",))
+    if type(value) in (list, tuple, dict):  # such as the sprites that a first render loads
+        return comes_from(next(iter(value.values() if isinstance(value, dict) else value), None), _DRAWING)
     if isinstance(value, np.ndarray):
         return not value.flags.writeable and not python_state.is_plain(value)  # such as a mapped data set
-    if is_stream(value) or (module_of(type(value)) == "builtins" and python_state.is_plain(value)):
+    if (
+        value is None
+        or isinstance(value, int | float | str)
+        or is_stream(value)
+        or comes_from(value, ("torchrl.envs.",))
+    ):
         return False
     is_code = isinstance(value, ModuleType) or (callable(value) and not python_state.is_entered(value))
     return is_code or type(value).__name__ in _NO_STATE_TYPES or comes_from(value, _NO_STATE)
@@ -94,7 +103,9 @@ def _is_stateless(value: Any) -> bool:
 
 def _is_open(obj: Any) -> bool:
     """Whether its attributes or its items are all that it knows."""
-    if is_stream(obj) or isinstance(obj, dict | list | tuple | deque):
+    if isinstance(obj, dict):
+        return all(type(key) in (str, int) for key in obj)
+    if is_stream(obj) or isinstance(obj, list | tuple | deque):
         return True
     if comes_from(obj, _ELSEWHERE) or not (hasattr(type(obj), "__slots__") or type(obj).__dictoffset__):
         return False

@@ -31,7 +31,7 @@ class Simulation:
 
     def note(self, event: str) -> None:
         """Call this method of every ledger."""
-        if self._ledger.is_watching:
+        if self._ledger.is_watching or event == "after_trial":
             self._in_workers("note", event)
         getattr(self._ledger, event)()
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Mapping
+from numbers import Integral
 from typing import Any
 
 from torchrl.envs import EnvBase
@@ -38,7 +39,7 @@ class _SimulationState(stock.GymWrapper):
     def _make_specs(self, upstream: Upstream, env: Any, *args: Any, **kwargs: Any) -> None:
         upstream(env, *args, **kwargs)
         Ledger.drop(self)
-        vars(self).update({_CALLS_TO_WATCH: _WATCHED_CALLS, _FAILURE: None})
+        self.__dict__.update({_CALLS_TO_WATCH: _WATCHED_CALLS, _FAILURE: None})
         with contextlib.suppress(Exception):  # subclasses wrap things that are not Gymnasium's
             note_seed(self, seed_of(env))
 
@@ -49,7 +50,7 @@ class _SimulationState(stock.GymWrapper):
         _note(self, "after_reset")
         # Later on, a script that seeds each episode is still in the same run.
         if (
-            "seed" in kwargs
+            isinstance(kwargs.get("seed"), Integral)
             and Ledger.is_unstepped(self)
             and not any(True for _ in calling_instances(EnvBase, "set_seed"))
         ):
@@ -62,6 +63,12 @@ class _SimulationState(stock.GymWrapper):
         if own.get(AT_REST):
             _note(self, "note_step")
         return _watched(self, upstream, tensordict) if own.get(_CALLS_TO_WATCH) else upstream(tensordict)
+
+    @fix(FIX)
+    def auto_register_info_dict(self, upstream: Upstream, *args: Any, **kwargs: Any) -> Any:
+        result = upstream(*args, **kwargs)  # it takes a few steps, and torchrl calls it for each vector env
+        _note(self, "after_trial")
+        return result
 
     @adds(FIX)
     def get_simulation_state(self) -> dict[str, Any]:
