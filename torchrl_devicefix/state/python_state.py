@@ -173,7 +173,7 @@ def comes_from(value: Any, packages: tuple[str, ...]) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def _is_stream_class(cls: type) -> bool:
-    of_torch = getattr(sys.modules.get("torch"), "Generator", None) in cls.__mro__
+    of_torch = any((module_of(base), base.__name__) == ("torch._C", "Generator") for base in cls.__mro__)
     return of_torch or issubclass(cls, np.random.RandomState | np.random.Generator | random.Random)
 
 

@@ -128,8 +128,8 @@ class Contents:
     def _cameras(self) -> dict[str, Any]:
         """Gymnasium aims one at wherever the bodies are in its first frame, unless it was told where to look."""
         renderers = {path: own for path, _, name, own in self._members() if name == "mujoco_renderer"}
-        aimed = {path: own for path, own in renderers.items() if "lookat" not in (own.default_cam_config or {})}
-        return {path: own.viewer.cam for path, own in aimed.items() if own.viewer is not None}
+        in_use = {path: own for path, own in renderers.items() if getattr(own, "viewer", None) is not None}
+        return {path: own.viewer.cam for path, own in in_use.items() if "lookat" not in (own.default_cam_config or {})}
 
     def _atari(self) -> dict[str, Any]:
         return {path: obj for path, obj, _ in self.objects if is_a(obj, "ale_py.env", "AtariEnv")}
