@@ -25,5 +25,5 @@ class _RecentSteps(stock.AtariEnv):
 
     @fix(FIX)
     def reset(self, upstream: Upstream, *args: Any, **kwargs: Any) -> Any:
-        vars(self).pop(ale_state.RECENT_STEPS, None)
+        self.__dict__.pop(ale_state.RECENT_STEPS, None)
         return upstream(*args, **kwargs)
