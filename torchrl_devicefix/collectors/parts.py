@@ -20,12 +20,11 @@ DEFERRED_STREAMS = "_streams_after_load"
 
 def episode_parts(collector: Any) -> dict[str, Stateful]:
     """What counts only where the saved episodes go on."""
-    return {
-        "carrier": Carrier(collector),
-        "trajectories": PendingTrajectories(collector),
-        "random": Streams(collector),
-        "generators": Generators(collector),
-    }
+    return {"carrier": Carrier(collector), "trajectories": PendingTrajectories(collector)}
+
+
+def stream_parts(collector: Any) -> dict[str, Stateful]:
+    return {"random": Streams(collector), "generators": Generators(collector)}
 
 
 def guard_counters(collector: Any) -> None:

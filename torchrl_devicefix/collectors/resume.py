@@ -16,7 +16,7 @@ from torchrl_devicefix.collectors import parts, pending_trajectories
 from torchrl_devicefix.collectors.mask_keys import mask_keys, with_masks_of
 from torchrl_devicefix.state import envelope
 from torchrl_devicefix.state.components import YES, guard, guard_attributes, load_parts, save_parts
-from torchrl_devicefix.state.env_snapshot import Outcome, has_every_simulation, restore_env, snapshot_env
+from torchrl_devicefix.state.env_snapshot import has_every_simulation, restore_env, snapshot_env
 from torchrl_devicefix.state.host_copies import copy_state
 from torchrl_devicefix.state.seeds import IS_ANOTHER_RUN
 from torchrl_devicefix.state.streams import bookmark
@@ -131,6 +131,7 @@ def _record(collector: Any, env: Mapping[str, Any]) -> dict[str, Any]:
         "worker": collector.worker_idx or 0,
         "mask_keys": mask_keys(collector.policy),
         "original_policy": parts.OriginalPolicy(collector).state_dict(),
+        **save_parts(parts.stream_parts(collector)),
         **(save_parts(parts.episode_parts(collector)) if between_steps and has_every_simulation(env) else {}),
     }
 
@@ -150,18 +151,19 @@ def _load(
     env_state = state.get("env_state_dict")
     snapshot = None if env_state is None else record.get("env")
     outcome = restore_env(collector.env, snapshot, env_state, same_run, **options)
-    exact = outcome is Outcome.RESUMED and record.get("carrier") is not None
+    exact = outcome.resumed and record.get("carrier") is not None
     _load_stocks_rest(collector, upstream, state, options, new_ids=not exact)
     load_parts({"original_policy": parts.OriginalPolicy(collector, options.get("strict", True))}, record)
 
     for name in (_NEEDS_RESET, _AT_CLOSE, parts.DEFERRED_STREAMS):
         own.pop(name, None)
-    own[IS_ANOTHER_RUN] = outcome is Outcome.ANOTHER_RUN
+    own[IS_ANOTHER_RUN] = outcome.another_run
+    if outcome.resumed:  # also where the env has only its streams back, or the policy's noise would repeat
+        load_parts(parts.stream_parts(collector), record)
     if exact:
         load_parts(parts.episode_parts(collector), record)
     else:  # a collector that has not stepped is at a clean episode's start, unless the load has touched its env
-        touched = outcome is Outcome.RESUMED or _holds_values(env_state) or _holds_inner_state(snapshot)
-        own[_NEEDS_RESET] = touched or not is_clean
+        own[_NEEDS_RESET] = outcome.touched or not is_clean
 
 
 def _load_policies(collector: Any, state: Mapping[str, Any], record: dict[str, Any], options: dict[str, Any]) -> None:
@@ -169,17 +171,6 @@ def _load_policies(collector: Any, state: Mapping[str, Any], record: dict[str, A
         guard(collector._policy_w_state_dict)
         collector._policy_w_state_dict.load_state_dict(state["policy_state_dict"], **options)
     load_parts({"original_policy": parts.OriginalPolicy(collector, options.get("strict", True))}, record)
-
-
-def _holds_values(value: Any) -> bool:
-    return any(map(_holds_values, value.values())) if isinstance(value, Mapping) else value is not None
-
-
-def _holds_inner_state(snapshot: Mapping[str, Any] | None) -> bool:
-    if snapshot is None:
-        return False
-    inner = any(_holds_inner_state(w) or w.get("simulation") is not None for w in snapshot.get("workers", ()))
-    return inner or any(_holds_values(transform["state"]) for transform in snapshot["transforms"])
 
 
 def _load_stocks_rest(

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import copy
-from collections import deque
 from collections.abc import Mapping
 from multiprocessing.sharedctypes import Synchronized
 from typing import Any, Protocol
 
-import numpy as np
 import torch
 from tensordict import TensorDictBase
 from torch.nn.parameter import is_lazy
 
+from torchrl_devicefix.state.guards import guard_attributes as guard_attributes
+from torchrl_devicefix.state.guards import guard_items
+from torchrl_devicefix.state.guards import refill as refill
 from torchrl_devicefix.state.host_copies import copy_state
 from torchrl_devicefix.state.parent_env import forget_derived
 from torchrl_devicefix.state.transaction import needs_guard, on_failure
@@ -49,13 +49,6 @@ def guard(component: Any) -> None:
             on_failure(component.load_state_dict, copy_state(component.state_dict()))
 
 
-def guard_attributes(obj: object, *names: str) -> None:
-    """Have a failed transaction bind these attributes as they are now."""
-    own = vars(obj)
-    for name in names:
-        on_failure(own.__setitem__, name, own[name]) if name in own else on_failure(own.pop, name, None)
-
-
 def guard_module(root: torch.nn.Module) -> None:
     """For modules whose state dict is not all that a load changes. It binds names, or writes into what they hold."""
     modules = [module for module in root.modules() if needs_guard(module)]
@@ -70,11 +63,8 @@ def guard_module(root: torch.nn.Module) -> None:
 
 
 def guard_contents(value: Any) -> None:
-    if isinstance(value, dict | list | set | deque):
-        on_failure(refill, value, copy.copy(value))
-    elif isinstance(value, np.ndarray) and value.flags.writeable:
-        on_failure(np.copyto, value, value.copy())
-    elif isinstance(value, Synchronized):
+    guard_items(value)
+    if isinstance(value, Synchronized):
         on_failure(setattr, value, "value", value.value)
     elif isinstance(value, TensorDictBase):
         on_failure(_drop_new_keys, value, set(value.keys(True, True)))
@@ -82,11 +72,6 @@ def guard_contents(value: Any) -> None:
             guard_contents(leaf)
     elif isinstance(value, torch.Tensor) and not is_lazy(value) and not value.is_meta:
         on_failure(_write_back, value, value.detach().clone())
-
-
-def refill(container: Any, contents: Any) -> None:
-    container.clear()
-    container.extend(contents) if isinstance(container, list | deque) else container.update(contents)
 
 
 def _drop_new_keys(group: TensorDictBase, before: set[Any]) -> None:
