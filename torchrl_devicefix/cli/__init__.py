@@ -7,8 +7,9 @@ import sys
 from collections.abc import Sequence
 
 import torchrl_devicefix
-from torchrl_devicefix.cli.launch import run
+from torchrl_devicefix.cli.launch import Simulation, run
 from torchrl_devicefix.cli.report import system_report
+from torchrl_devicefix.testing.simulator import MOST_GPUS
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -19,11 +20,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     runner = commands.add_parser(
         "run",
         help="run an unedited script with the fixes",
-        usage="%(prog)s [--sim] [--transfers] (SCRIPT | -m MODULE) [ARGS ...]",
+        usage="%(prog)s [--sim [--gpus N] [--late-copies] [--no-float64]] [--transfers] (SCRIPT | -m MODULE) [ARGS ...]",
         description="Run a script or a module as python would. Everything after its name is passed on to it.",
         allow_abbrev=False,
     )
-    runner.add_argument("--sim", action="store_true", help="register the simulated device, sim")
+    runner.add_argument("--sim", action="store_true", help="run on a simulated device that poses as CUDA")
+    runner.add_argument("--gpus", type=int, metavar="N", help="with --sim: pose as N GPUs (default: 1)")
+    runner.add_argument("--late-copies", action="store_true", help="with --sim: hold downloads back until a wait")
+    runner.add_argument("--no-float64", action="store_true", help="with --sim: refuse float64 on the device")
     runner.add_argument("--transfers", action="store_true", help="end with a table of copies and waits by line")
 
     own, program = _split(list(sys.argv[1:] if argv is None else argv))
@@ -36,7 +40,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         del program[0]
     if not program:
         runner.error("name a script, or a module after -m")
-    return run(program[0], program[1:], is_module=is_module, sim=options.sim, transfers=options.transfers)
+    if not options.sim and (options.gpus is not None or options.late_copies or options.no_float64):
+        runner.error("--gpus, --late-copies and --no-float64 need --sim")
+    if options.gpus is not None and not 1 <= options.gpus <= MOST_GPUS:
+        runner.error(f"--gpus takes a number from 1 to {MOST_GPUS}")
+    simulation = Simulation(options.gpus, options.late_copies, options.no_float64) if options.sim else None
+    return run(program[0], program[1:], is_module=is_module, simulation=simulation, transfers=options.transfers)
 
 
 def _split(argv: list[str]) -> tuple[list[str], list[str]]:
@@ -47,6 +56,6 @@ def _split(argv: list[str]) -> tuple[list[str], list[str]]:
                 return argv[:index], argv[index + 1 :]
             if word.startswith("-m"):
                 return argv[:index], ["-m", *filter(None, [word[2:]]), *argv[index + 1 :]]
-            if not word.startswith("-"):
+            if not word.startswith("-") and argv[index - 1] != "--gpus":
                 return argv[:index], argv[index:]
     return argv, []

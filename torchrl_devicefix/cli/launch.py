@@ -11,18 +11,23 @@ import runpy
 import sys
 from importlib.machinery import SourceFileLoader
 from types import ModuleType
+from typing import NamedTuple
 
 
-def run(program: str, arguments: list[str], *, is_module: bool, sim: bool, transfers: bool) -> int:
+class Simulation(NamedTuple):
+    gpus: int | None
+    late_copies: bool
+    no_float64: bool
+
+
+def run(program: str, arguments: list[str], *, is_module: bool, simulation: Simulation | None, transfers: bool) -> int:
     """Run a script or module and return its exit status. A ``SystemExit`` of its own passes through."""
     if not is_module and not os.path.exists(program):
         print(f"torchrl-devicefix: can't open file {os.path.abspath(program)!r}: no such file", file=sys.stderr)
         return 2
-    if sim:
-        from torchrl_devicefix.testing import simulated_device
-
-        simulated_device()
     with contextlib.ExitStack() as stack:
+        if simulation:
+            _simulate(simulation, stack)
         if transfers:
             from torchrl_devicefix.diagnostics import count_transfers
 
@@ -30,15 +35,34 @@ def run(program: str, arguments: list[str], *, is_module: bool, sim: bool, trans
             report = stack.enter_context(count_transfers())
         try:
             _execute(program, arguments, is_module)
+            if simulation:
+                sys.modules["torch"].sim.synchronize()  # which checks the uploads that nothing has waited for
         except SystemExit as request:
             if request.code and request.__context__:  # Hydra prints the error itself and then exits
                 _explain(request.__context__)
             raise
         except Exception as error:
+            if simulation:
+                from torchrl_devicefix.testing.simulator.cuda.tensors import reword
+
+                reword(error)
             _print_traceback(error)
             _explain(error)
             return 1
     return 0
+
+
+def _simulate(simulation: Simulation, stack: contextlib.ExitStack) -> None:
+    from torchrl_devicefix.testing import late_copies, no_float64, simulated_device
+    from torchrl_devicefix.testing.simulator import tally
+
+    simulated_device(as_cuda=True, gpus=simulation.gpus)
+    summary = stack.enter_context(tally.counting())
+    stack.callback(lambda: print(f"torchrl-devicefix: {summary()}", file=sys.stderr))
+    if simulation.late_copies:
+        stack.enter_context(late_copies())
+    if simulation.no_float64:
+        stack.enter_context(no_float64())
 
 
 def _execute(program: str, arguments: list[str], is_module: bool) -> None:

@@ -42,6 +42,11 @@ def keeps_upload_sources(device: torch.device) -> bool:
     return device.type != "mps"
 
 
+def assigns_numbers_from_host(device: torch.device) -> bool:
+    """Whether ``tensor[index] = number`` wraps the number in a host tensor. Other backends make one on the device."""
+    return device.type == "cuda"
+
+
 def is_being_captured(tensor: torch.Tensor) -> bool:
     """Whether work on this tensor is being recorded into a graph, instead of run."""
     return tensor.is_cuda and torch.cuda.is_current_stream_capturing()

@@ -6,10 +6,23 @@ import functools
 import os
 import sysconfig
 from pathlib import Path
+from types import FrameType
 
 _PLUGIN = Path(__file__).parents[1]
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
 _INSTALLED = ("site-packages", "dist-packages")
+# These only carry out what their caller asked for.
+_CARRIERS = (
+    "python/",
+    "torch/",
+    "tensordict/",
+    "torchrl_devicefix/diagnostics/",
+    "torchrl_devicefix/devices/",
+    "torchrl_devicefix/swap/",
+    "torchrl_devicefix/testing/simulator/",
+)
+
+Place = tuple[str, int]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -32,3 +45,21 @@ def source_line(filename: str, line: int) -> str:
     if short is None:
         short = filename.removeprefix(os.path.join(os.getcwd(), ""))
     return f"{short}:{line}"
+
+
+def calling_lines(frame: FrameType | None) -> tuple[Place | None, Place | None]:
+    """The innermost line that asked for a transfer, and the innermost that is the user's."""
+    asked = None
+    while frame is not None:
+        filename = frame.f_code.co_filename
+        if asked is None and not _only_carries(filename):
+            asked = filename, frame.f_lineno
+        if library_path(filename) is None:
+            return asked, (filename, frame.f_lineno)
+        frame = frame.f_back
+    return asked, None
+
+
+@functools.lru_cache(maxsize=4096)
+def _only_carries(filename: str) -> bool:
+    return (library_path(filename) or "").startswith(_CARRIERS)

@@ -5,12 +5,13 @@ The rules are CUDA's. Operators that are not listed copy and wait by calling one
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from torchrl_devicefix.devices.backends import CPU, is_accelerator
+from torchrl_devicefix.devices.backends import CPU, assigns_numbers_from_host, is_accelerator
 
 
 class Traffic(NamedTuple):
@@ -76,9 +77,25 @@ def _index_put(
     tensor: torch.Tensor, indices: Sequence[torch.Tensor | None], values: torch.Tensor, *_: Any, **__: Any
 ) -> Traffic:
     given = [index for index in indices if index is not None]
-    if len(given) == 1 and _is_mask(given[0]) and given[0].device == tensor.device and values.numel() == 1:
+    is_number = values.numel() == 1 and (values.is_cpu or not assigns_numbers_from_host(tensor.device))
+    if len(given) == 1 and _is_mask(given[0]) and given[0].device == tensor.device and is_number:
         return NOTHING  # one number through one mask is a masked_fill_
     return _index(tensor, indices).plus(_transfer(values, tensor.device))
+
+
+def _where(*operands: Any, **_: Any) -> Traffic:
+    """A 0-dim host tensor is uploaded, where arithmetic would take it as a number."""
+    tensors = [operand for operand in operands if isinstance(operand, torch.Tensor)]
+    device = next((tensor.device for tensor in tensors if is_accelerator(tensor.device)), CPU)
+    return functools.reduce(Traffic.plus, (_transfer(tensor, device) for tensor in tensors), NOTHING)
+
+
+def _reads_last(*args: Any, **_: Any) -> Traffic:
+    return _reads_back(args[-1]) if isinstance(args[-1], torch.Tensor) else NOTHING
+
+
+def _histc(tensor: torch.Tensor, bins: int = 100, low: float = 0, high: float = 0) -> Traffic:
+    return _reads_back(tensor) if low == high else NOTHING
 
 
 #: By the name of the operator. Each rule takes the operator's arguments.
@@ -91,8 +108,15 @@ RULES: dict[str, Callable[..., Traffic]] = {
     "normal.Tensor_Tensor": lambda mean, std, **_: _reads_back(std),  # it checks the sign of std
     "normal.float_Tensor": lambda mean, std, **_: _reads_back(std),
     "repeat_interleave.Tensor": _repeat_interleave,
+    "where.self": _where,
+    "histc": _histc,
+    "masked_fill_.Tensor": _reads_last,
+    "index_fill_.int_Tensor": _reads_last,
+    "fill_.Tensor": lambda tensor, value: _reads_last(value) if tensor.is_cpu else NOTHING,
     **dict.fromkeys(
         (
+            "_linalg_eigh",
+            "_linalg_svd",
             "_local_scalar_dense",
             "_unique",
             "_unique2",

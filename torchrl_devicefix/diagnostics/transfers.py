@@ -3,31 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import sys
 import threading
 from collections.abc import Iterator
-from types import FrameType
 from typing import NamedTuple
 
-from torchrl_devicefix.diagnostics.sources import library_path, source_line
+from torchrl_devicefix.diagnostics.sources import Place, calling_lines, source_line
 from torchrl_devicefix.diagnostics.tables import counted, table
 from torchrl_devicefix.diagnostics.traffic import NOTHING, Traffic
 from torchrl_devicefix.diagnostics.traffic_watch import listening
 
 _PRINTED_LINES = 25
-# These only carry out what their caller asked for.
-_CARRIERS = (
-    "python/",
-    "torch/",
-    "tensordict/",
-    "torchrl_devicefix/diagnostics/",
-    "torchrl_devicefix/devices/",
-    "torchrl_devicefix/swap/",
-    "torchrl_devicefix/testing/simulator/",
-)
-
-_Place = tuple[str, int]
 
 
 class TransferLine(NamedTuple):
@@ -45,7 +31,7 @@ class TransferReport:
     """What ``count_transfers`` has seen so far. Printing it gives a table. A blocking copy is a wait too."""
 
     def __init__(self) -> None:
-        self._by_place: dict[tuple[_Place | None, _Place | None], tuple[int, Traffic]] = {}
+        self._by_place: dict[tuple[Place | None, Place | None], tuple[int, Traffic]] = {}
         self._total = NOTHING
         self._lock = threading.Lock()
 
@@ -91,7 +77,7 @@ class TransferReport:
         return "\n".join(text)
 
     def _add(self, traffic: Traffic) -> None:
-        key = _places(sys._getframe())
+        key = calling_lines(sys._getframe())
         with self._lock:
             calls, so_far = self._by_place.get(key, (0, NOTHING))
             self._by_place[key] = calls + 1, so_far.plus(traffic)
@@ -107,21 +93,3 @@ def count_transfers() -> Iterator[TransferReport]:
     report = TransferReport()
     with listening(report._add):
         yield report
-
-
-def _places(frame: FrameType | None) -> tuple[_Place | None, _Place | None]:
-    """The innermost line that asked for the transfer, and the innermost that is the user's."""
-    asked = None
-    while frame is not None:
-        filename = frame.f_code.co_filename
-        if asked is None and not _only_carries(filename):
-            asked = filename, frame.f_lineno
-        if library_path(filename) is None:
-            return asked, (filename, frame.f_lineno)
-        frame = frame.f_back
-    return asked, None
-
-
-@functools.lru_cache(maxsize=4096)
-def _only_carries(filename: str) -> bool:
-    return (library_path(filename) or "").startswith(_CARRIERS)

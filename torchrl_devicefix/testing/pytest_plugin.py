@@ -15,6 +15,7 @@ if TYPE_CHECKING:  # torch is imported after the user's conftest.py, which may s
 
 _SIM = "sim"
 _devices = pytest.StashKey[list[str]]()
+_posed = pytest.StashKey[list[str]]()
 _real = pytest.StashKey[bool]()
 
 
@@ -22,7 +23,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     parser.getgroup("torchrl_devicefix").addoption(
         "--devices",
         metavar="NAMES",
-        help="devices of the `device` fixture, such as cpu,sim,cuda:1 (default: cpu, sim and any real accelerator)",
+        help="devices of the `device` fixture, such as cpu,sim,cuda:1 (default: cpu, sim and any real accelerator); "
+        "without a GPU, the simulated device poses as cuda",
     )
 
 
@@ -41,20 +43,26 @@ def pytest_configure(config: pytest.Config) -> None:
     else:
         names = ["cpu", *([real.type] if real else []), _SIM]
     config.stash[_devices] = list(dict.fromkeys(names))
-    config.stash[_real] = real is not None and any(name != "cpu" and not _is_simulated(name) for name in names)
+    gpus = [] if real is not None and real.type == "cuda" else [name for name in names if _is_cuda(name)]
+    config.stash[_posed] = gpus
+    config.stash[_real] = real is not None and any(name not in ("cpu", *gpus) and not _is_simulated(name) for name in names)
     for name in names:
         try:
             if _is_simulated(name):
                 if config.stash[_real]:
                     continue
                 simulated_device()  # now, since collecting tests may run a backward pass
-            torch.empty(0, device=name)
-        except (RuntimeError, AssertionError, ImportError) as error:  # torch raises each for a missing backend
+            if name in gpus:
+                simulated_device(as_cuda=True, gpus=1 + max(torch.device(gpu).index or 0 for gpu in gpus))
+            else:  # starting CUDA would rule out forks
+                torch.empty(0, device=name)
+        except (RuntimeError, AssertionError, ImportError, ValueError) as error:  # torch raises each for a missing backend
             raise pytest.UsageError(f"The device {name!r} cannot be used: {error}") from error
 
 
 def pytest_report_header(config: pytest.Config) -> str:
-    return f"torchrl_devicefix devices: {', '.join(config.stash[_devices])}"
+    names = (f"{name} (simulated)" if name in config.stash[_posed] else name for name in config.stash[_devices])
+    return f"torchrl_devicefix devices: {', '.join(names)}"
 
 
 @pytest.hookimpl(trylast=True)
@@ -90,6 +98,10 @@ def device(request: pytest.FixtureRequest) -> torch.device:
     if _is_simulated(request.param):
         simulated_device()
     return torch.empty(0, device=request.param).device
+
+
+def _is_cuda(name: str) -> bool:
+    return name.partition(":")[0] == "cuda"
 
 
 def _is_simulated(name: object) -> bool:

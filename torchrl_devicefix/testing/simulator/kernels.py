@@ -10,8 +10,8 @@ import torch
 
 from torchrl_devicefix.devices.backends import CPU
 from torchrl_devicefix.diagnostics.traffic import RULES, as_tensor
-from torchrl_devicefix.testing.simulator import fused_cells, in_flight, memory, options
-from torchrl_devicefix.testing.simulator.memory import NAME, is_simulated, on_device, to_host
+from torchrl_devicefix.testing.simulator import capture, copies, draws, fused_cells, memory, missing_kernels, tally, waits
+from torchrl_devicefix.testing.simulator.memory import DEVICE, on_device, to_host
 from torchrl_devicefix.testing.simulator.mixing import MixingRule
 
 aten = torch.ops.aten
@@ -31,6 +31,9 @@ _METADATA_ONLY = (
 )
 # These have no CPU kernel of their own, and choose one by the device.
 _CONVOLUTIONS = ("convolution", "_convolution", "convolution_backward")
+# Batch normalisation writes to these, though its schema does not say so.
+_CHANGED_UNDECLARED = {"running_mean", "running_var"}
+_HOST_AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)
 
 
 def register() -> tuple[torch.library.Library, ...]:
@@ -41,10 +44,10 @@ def register() -> tuple[torch.library.Library, ...]:
     kernels: dict[str, Callable[..., Any]] = {
         name: functools.partial(_run_by_name, name) for name in (*names, *_CONVOLUTIONS)
     }
-    kernels |= {name: functools.partial(_op(name).redispatch, memory.CPU_KERNEL) for name in _METADATA_ONLY}
+    kernels |= {name: functools.partial(operator(name).redispatch, memory.CPU_KERNEL) for name in _METADATA_ONLY}
     kernels |= {
-        "copy_": _copy,
-        "_to_copy": _to_copy,
+        "copy_": copies.copy,
+        "_to_copy": copies.to_copy,
         "_lazy_clone": torch.clone,  # copy on write needs an allocator
         "record_stream": lambda tensor, stream: None,
     }
@@ -65,42 +68,60 @@ def register() -> tuple[torch.library.Library, ...]:
     return library, everything
 
 
-def _op(name: str) -> Op:
+def operator(name: str) -> Op:
     packet, _, overload = name.partition(".")
     return getattr(getattr(aten, packet), overload or "default")
 
 
 def _run_by_name(name: str, /, *args: Any, **kwargs: Any) -> Any:
     __tracebackhide__ = True
-    return _run(_op(name), *args, **kwargs)
+    return _run(operator(name), *args, **kwargs)
 
 
 def _run(op: Op, /, *args: Any, **kwargs: Any) -> Any:
     __tracebackhide__ = True
-    with torch._C.DisableTorchFunction():
+    with torch._C.DisableTorchFunction(), torch._C._ExcludeDispatchKeyGuard(_HOST_AUTOCAST):
         return _host_kernel(op)(args, kwargs)
 
 
 class _HostKernel:
     def __init__(self, op: Op) -> None:
         self._op = op
+        self._name = op.overloadpacket.__name__
         self._mixing = MixingRule(op)
         self._traffic = RULES.get(op.name().removeprefix("aten::"))
-        takes_numbers = torch._C._should_allow_numbers_as_tensors(op.overloadpacket.__name__)
+        self._draws = torch.Tag.nondeterministic_seeded in op.tags
+        takes_numbers = torch._C._should_allow_numbers_as_tensors(self._name)
         kinds = [argument.type.kind() for argument in op._schema.arguments]
         self._tensor_slots = [] if takes_numbers else [i for i, kind in enumerate(kinds) if kind == "TensorType"]
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         __tracebackhide__ = True
         memory.claim_for_this_process()
-        self._mixing.check(args, kwargs)
+        device = self._mixing.device_of(args, kwargs)
+        self._mixing.check(device, args, kwargs)
         if kwargs.get("pin_memory"):
             raise RuntimeError("Only dense CPU tensors can be pinned")
+        if self._traffic and waits.matter() and self._traffic(*args, **kwargs).waits:
+            waits.wait(device)
         args = self._with_numbers_as_tensors(args)
-        if in_flight.copies and self._traffic and self._traffic(*args, **kwargs).waits:
-            in_flight.land()
-        aliases = _Aliases()
-        result = self._op(*aliases.lower(args), **{name: aliases.lower(value) for name, value in kwargs.items()})
+        if device != DEVICE:
+            missing_kernels.check(self._name, args)
+            if (graph := capture.current()) and not self._name.startswith("empty"):
+                changed = self._mixing.written | _CHANGED_UNDECLARED
+                written = [value for name, value in self._mixing.named(args, kwargs) if name in changed]
+                return graph.record(functools.partial(self._launch, device), args, kwargs, written)
+        return self._launch(device, *args, **kwargs)
+
+    def _launch(self, device: torch.device, /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        tally.count(tally.OPERATORS)
+        aliases = _Aliases(device)
+        host_args, host_kwargs = aliases.lower(args), {name: aliases.lower(value) for name, value in kwargs.items()}
+        if self._draws and device != DEVICE:
+            result = draws.run(self._op, device, host_args, host_kwargs)
+        else:
+            result = self._op(*host_args, **host_kwargs)
         if self._mixing.written:
             for name, value in self._mixing.named(args, kwargs):
                 if name in self._mixing.written and on_device(value):
@@ -123,7 +144,8 @@ _host_kernel = functools.cache(_HostKernel)
 class _Aliases:
     """The host aliases of one call's tensors. A tensor that the kernel returns again is recognised."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
         self._hosts: dict[int, torch.Tensor] = {}
         self._originals: dict[int, torch.Tensor] = {}
 
@@ -136,57 +158,18 @@ class _Aliases:
             return host
         if isinstance(value, list | tuple):
             return [self.lower(item) for item in value]
-        return CPU if isinstance(value, torch.device) and is_simulated(value) else value
+        return CPU if type(value) is type(CPU) and memory.device_named(value) else value
 
     def lift(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):
             original = self._originals.get(id(value))
-            return _allocated(value) if original is None else original
+            return copies.allocated(value, self._device) if original is None else original
         if isinstance(value, list | tuple):
             return type(value)([self.lift(item) for item in value])
         return value
 
 
-def _allocated(host: torch.Tensor) -> torch.Tensor:
-    options.check_dtype(host.dtype)
-    return memory.to_device(host)
-
-
-def _copy(target: torch.Tensor, source: Any, non_blocking: bool = False) -> torch.Tensor:
-    with torch._C.DisableTorchFunction():
-        host_source = _read_for_copy(as_tensor(source), target.device, non_blocking)
-        (to_host(target) if on_device(target) else target).copy_(host_source)
-        if non_blocking and target.is_cpu and "late_copies" in options.active:
-            in_flight.hold_back(target)
-    return target
-
-
-def _to_copy(source: Any, *, device: Any = None, non_blocking: bool = False, **kwargs: Any) -> torch.Tensor:
-    with torch._C.DisableTorchFunction():
-        source = as_tensor(source)
-        device = device or source.device
-        stays = is_simulated(device)
-        host_source = _read_for_copy(source, device, non_blocking)
-        pinned = kwargs.pop("pin_memory", False) or non_blocking
-        result = aten._to_copy.default(host_source, device=CPU if stays else device, **kwargs)
-        if stays:
-            return _allocated(result)
-        if non_blocking and result.is_cpu and "late_copies" in options.active:
-            in_flight.hold_back(result)
-        return memory.pin(result) if pinned and result.is_cpu else result
-
-
-def _read_for_copy(source: torch.Tensor, target: torch.device, non_blocking: bool) -> torch.Tensor:
-    memory.claim_for_this_process()
-    if in_flight.copies and source.numel() and source.device.type != target.type:
-        if not non_blocking:
-            in_flight.land()
-        elif source.is_cpu:
-            in_flight.land_into(source)
-    return to_host(source) if on_device(source) else source
-
-
 def _can_swap_data(tensor: torch.Tensor, data: torch.Tensor) -> bool:
     """``tensor.data = data`` works between dense CPU and CUDA tensors, so ``Module.to`` keeps Parameter objects."""
     with torch._C.DisableTorchFunction():
-        return {tensor.device.type, data.device.type} <= {"cpu", NAME} and tensor.layout == data.layout
+        return all(one.is_cpu or on_device(one) for one in (tensor, data)) and tensor.layout == data.layout

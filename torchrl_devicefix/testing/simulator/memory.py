@@ -3,33 +3,49 @@
 A device storage owns nothing: it keeps the host storage that holds its bytes as an attribute, which PyTorch
 preserves for as long as the storage lives. Kernels reach the bytes through that attribute and never through
 the device pointer, so the host storage may grow, or move to shared memory, without leaving a pointer dangling.
+
+PyTorch knows ``sim`` as index 0 of its PrivateUse1 slot, and the devices that pose as GPUs as the indices after it.
 """
 
 from __future__ import annotations
 
+import ctypes
+import functools
 import os
 from typing import Any
 
 import torch
 
 from torchrl_devicefix.devices.backends import CPU
+from torchrl_devicefix.testing.simulator import usage
 
 NAME = "sim"
 #: PyTorch's own name for the slot, which is valid before the slot is renamed too.
 DEVICE = torch.device("privateuseone", 0)
 #: Redispatching here runs the CPU's kernel on a device tensor, which is safe if it touches only metadata.
 CPU_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+#: PyTorch's name for each simulated device, by the name that its tensors give, and the reverse.
+slots = {DEVICE: DEVICE}
+names = {DEVICE: DEVICE}
 
+_view = torch.ops.aten.view.default.redispatch
 _set_storage = torch.ops.aten.set_.source_Storage_storage_offset.redispatch
 _first_user: int | None = None
 
 
 def on_device(value: object) -> bool:
-    return isinstance(value, torch.Tensor) and value.device == DEVICE
+    return isinstance(value, torch.Tensor) and value.device in slots
+
+
+def device_named(device: Any) -> torch.device | None:
+    """The simulated device that a kernel's ``device`` argument stands for."""
+    if device is None or device in slots:
+        return device
+    return names.get(device) or (DEVICE if is_simulated(device) else None)
 
 
 def is_simulated(device: Any) -> bool:
-    """Whether ``device`` names the simulated device. Raises for an index that does not exist."""
+    """Whether ``device`` names ``sim``. Raises for an index that does not exist."""
     if not isinstance(device, str | torch.device) or (device := torch.device(device)).type != NAME:
         return False
     if device.index:
@@ -58,9 +74,11 @@ def release_claim() -> None:
     _first_user = None
 
 
-def device_storage(host: torch.UntypedStorage) -> torch.UntypedStorage:
-    storage: Any = torch._C._construct_storage_from_data_pointer(host.data_ptr(), DEVICE, host.nbytes())
+def device_storage(host: torch.UntypedStorage, device: torch.device) -> torch.UntypedStorage:
+    storage: Any = torch._C._construct_storage_from_data_pointer(host.data_ptr(), slots[device], host.nbytes())
     storage._host = host
+    if device != DEVICE:
+        storage._allocation = usage.Allocation(device.index, host.nbytes())
     return storage
 
 
@@ -83,22 +101,46 @@ def to_host(tensor: torch.Tensor) -> torch.Tensor:
     return alias(tensor, host_storage(tensor.untyped_storage()))
 
 
-def to_device(host: torch.Tensor) -> torch.Tensor:
+def to_device(host: torch.Tensor, device: torch.device) -> torch.Tensor:
     """The same bytes as a device tensor."""
     if host.layout != torch.strided or host.is_nested or host.is_quantized:
         raise NotImplementedError("The simulated device has no sparse, nested or quantized tensors.")
     if host._is_zerotensor():  # it has no bytes
         host = torch.zeros(host.shape, dtype=host.dtype, device=CPU)
-    tensor = torch._C._acc.create_empty_tensor((0,), host.dtype)
-    _lay_out(tensor, device_storage(host.untyped_storage()), host)
-    return _with_lazy_bits_of(host, tensor)
+    return _tensor_over(device_storage(host.untyped_storage(), device), device, host)
+
+
+def same_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """Another device tensor, which stays on these bytes whatever becomes of the first."""
+    return _tensor_over(tensor.untyped_storage(), tensor.device, tensor)
+
+
+def _tensor_over(storage: torch.UntypedStorage, device: torch.device, like: torch.Tensor) -> torch.Tensor:
+    if device == DEVICE:
+        tensor = torch._C._acc.create_empty_tensor((0,), like.dtype)
+    else:
+        tensor = _view(CPU_KERNEL, _blank(device, like.dtype, torch.is_inference_mode_enabled()), (0,))
+    _lay_out(tensor, storage, like)
+    return _with_lazy_bits_of(like, tensor)
+
+
+@functools.cache
+def _blank(device: torch.device, dtype: torch.dtype, _is_inference: bool) -> torch.Tensor:
+    """An empty tensor on a later index of the slot. From Python, only a DLPack capsule can name such an index."""
+    capsule = torch._C._to_dlpack(torch.empty(16, dtype=torch.uint8, device=CPU))
+    pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    dl_tensor = pointer_of(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
+    dl_device = (ctypes.c_int32 * 2).from_address(dl_tensor + ctypes.sizeof(ctypes.c_void_p))
+    dl_device[:] = (torch.utils.dlpack.DLDeviceType.kDLExtDev, slots[device].index)
+    typed = torch.ops.aten.view.dtype.redispatch(CPU_KERNEL, torch._C._from_dlpack(capsule), dtype)
+    return torch.ops.aten.as_strided.default.redispatch(CPU_KERNEL, typed, (0,), (1,))
 
 
 def follow(tensor: torch.Tensor, host: torch.Tensor) -> None:
     """Repeat on a device tensor what a kernel did to the shape or the storage of its host alias."""
     storage, moved = tensor.untyped_storage(), host.untyped_storage()
     if getattr(storage, "_host", moved) is not moved or storage.nbytes() != moved.nbytes():
-        _lay_out(tensor, device_storage(moved), host)
+        _lay_out(tensor, device_storage(moved, tensor.device), host)
     elif (tensor.size(), tensor.stride()) != (host.size(), host.stride()):
         _lay_out(tensor, storage, host)
 
@@ -121,4 +163,5 @@ def pin(host: torch.Tensor) -> torch.Tensor:
 
 
 def is_pinned(host: torch.Tensor, device: torch.device | None = None) -> bool:
-    return hasattr(host.untyped_storage(), "_pinned")
+    storage = host.untyped_storage()
+    return hasattr(storage, "_pinned") and not storage.is_shared()  # sharing moves the bytes

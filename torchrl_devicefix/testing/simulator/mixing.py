@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from torchrl_devicefix.testing.simulator.generator import device_of_generator
-from torchrl_devicefix.testing.simulator.memory import DEVICE, NAME, on_device
+from torchrl_devicefix.testing.simulator.generator import check_generator
+from torchrl_devicefix.testing.simulator.memory import DEVICE, device_named, on_device
 
 #: Operators, without their overload and underscores, that take a 0-dim CPU tensor for an input.
 TAKE_HOST_SCALARS = frozenset(
@@ -52,7 +52,14 @@ class MixingRule:
             else:
                 yield name, value
 
-    def check(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def device_of(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.device:
+        """The simulated device that a call runs on."""
+        if args and on_device(args[0]) and kwargs.get("device") is None:
+            return args[0].device
+        tensors = (value.device for _, value in self.named(args, kwargs) if on_device(value))
+        return device_named(kwargs.get("device")) or next(tensors, DEVICE)
+
+    def check(self, device: torch.device, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         __tracebackhide__ = True
         if self._name == "index" and not on_device(args[0]):
             raise RuntimeError(
@@ -60,14 +67,14 @@ class MixingRule:
             )
         if self._name == "index_put_impl":  # its indices, and a 0-dim value, are moved in either direction
             if isinstance(args[2], torch.Tensor) and args[2].ndim and args[2].device != args[0].device:
-                raise self._mixed("values", args[2] if on_device(args[0]) else args[0])
+                raise self._mixed(device, "values", args[2] if on_device(args[0]) else args[0])
             return
         for name, value in self.named(args, kwargs):
             if isinstance(value, torch.Tensor):
-                if value.device != DEVICE and not self._accepts(name, value):
-                    raise self._mixed(name, value)
-            elif name == "generator" and value is not None and device_of_generator(value) != DEVICE:
-                raise RuntimeError(f"Expected a '{NAME}' device type for generator but found '{value.device.type}'")
+                if value.device != device and not self._accepts(name, value):
+                    raise self._mixed(device, name, value)
+            elif name == "generator" and value is not None:
+                check_generator(value, device)
 
     def _accepts(self, name: str, tensor: torch.Tensor) -> bool:
         if not tensor.is_cpu:
@@ -77,8 +84,8 @@ class MixingRule:
         is_input = name not in self.written and name not in _NEVER_SCALARS
         return tensor.ndim == 0 and is_input and self._name in TAKE_HOST_SCALARS
 
-    def _mixed(self, name: str, stray: torch.Tensor) -> RuntimeError:
+    def _mixed(self, device: torch.device, name: str, stray: torch.Tensor) -> RuntimeError:
         return RuntimeError(
-            f"Expected all tensors to be on the same device, but found at least two devices, {DEVICE} and "
+            f"Expected all tensors to be on the same device, but found at least two devices, {device} and "
             f"{stray.device}! (when checking argument {name} of {self._op})"
         )

@@ -38,10 +38,10 @@ def no_float64() -> Iterator[None]:
         active.remove("no_float64")
 
 
-def check_dtype(dtype: torch.dtype) -> None:
+def check_dtype(dtype: torch.dtype, device: torch.device) -> None:
     if "no_float64" in active and dtype in (torch.float64, torch.complex128):
         name = str(dtype).removeprefix("torch.")
         raise TypeError(
-            f"Cannot convert a sim Tensor to {name} dtype: inside no_float64() the simulated device, like MPS, "
+            f"Cannot convert a {device.type} Tensor to {name} dtype: inside no_float64() the simulated device, like MPS, "
             "doesn't support float64. Please use float32 instead."
         )

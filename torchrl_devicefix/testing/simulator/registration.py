@@ -12,6 +12,7 @@ from torch.utils.backend_registration import _setup_privateuseone_for_python_bac
 
 from torchrl_devicefix.swap.inheritance import repeat_in_workers
 from torchrl_devicefix.testing.simulator import (
+    MOST_GPUS,
     compiling,
     device_module,
     guard,
@@ -31,18 +32,24 @@ _libraries: tuple[torch.library.Library, ...] = ()
 _too_late = False
 
 
-def simulated_device() -> torch.device:
+def simulated_device(*, as_cuda: bool = False, gpus: int | None = None) -> torch.device:
     """Register the simulated device, in this process and in the workers that it spawns, and return it.
 
     Call it before the process's first backward pass. Further calls only return the device.
+
+    Args:
+        as_cuda: Also pose as CUDA, for the rest of the process, and return ``cuda:0``.
+        gpus: How many CUDA devices to pose as. By default one, or as many as an earlier call asked for.
 
     Raises:
         RuntimeError: A backward pass has already run, or another backend holds PyTorch's PrivateUse1 slot.
     """
     global _too_late
+    if gpus is not None and not (as_cuda and isinstance(gpus, int) and 1 <= gpus <= MOST_GPUS):
+        raise ValueError(f"gpus needs as_cuda=True and a number from 1 to {MOST_GPUS}, but got {gpus!r}.")
     with _lock:
         if not _libraries:
-            _register()
+            _register(hides_real_gpus=as_cuda)
             _too_late = not _autograd_serves_device()
             guard.run_backward_in_the_callers_thread()
     if _too_late:
@@ -51,15 +58,21 @@ def simulated_device() -> torch.device:
             "and this process has already run one. Call simulated_device() at the top of the script or of "
             "conftest.py, or use `torchrl-devicefix run --sim` or `pytest -p torchrl_devicefix.testing`."
         )
-    return DEVICE
+    if not as_cuda:
+        return DEVICE
+    from torchrl_devicefix.testing.simulator.cuda import pose
+
+    with _lock:
+        return pose.as_cuda(gpus)
 
 
 def real_accelerator() -> torch.device | None:
     """The machine's own accelerator, if it has one that works."""
-    return torch.accelerator.current_accelerator(check_available=True)
+    found = torch.accelerator.current_accelerator(check_available=True)
+    return None if found is None or torch.device(found.type, 0) in memory.slots else found
 
 
-def _register() -> None:
+def _register(hides_real_gpus: bool) -> None:
     global _libraries
     holder = torch._C._get_privateuse1_backend_name()
     if holder != _FREE_SLOT or hasattr(torch, _FREE_SLOT):
@@ -68,7 +81,7 @@ def _register() -> None:
             f"Use the device {holder!r} instead, or a process that does not load that backend "
             "(TORCH_DEVICE_BACKEND_AUTOLOAD=0 keeps an installed one from loading)."
         )
-    if real := real_accelerator():
+    if (real := real_accelerator()) and not (hides_real_gpus and real.type == "cuda"):
         warnings.warn(
             f"PyTorch serves one accelerator in a process: with the simulated device registered, "
             f"backward passes on {real.type} may fail.",
@@ -82,8 +95,8 @@ def _register() -> None:
     _print_without_float64()
     torch.Generator = Generator  # type: ignore[misc]
     _keep_out_of_torch_accelerator(built_for)
-    if torch.backends.mps.is_available():  # tensordict then waits for MPS, whichever device it copied from
-        torch.mps.synchronize = _also_waits_for_device(torch.mps.synchronize)
+    for backend in (torch.cuda, torch.mps):  # tensordict waits for these, whichever device it copied from
+        backend.synchronize = _also_waits_for_device(backend.synchronize)  # type: ignore[attr-defined]
     repeat_in_workers(_set_up_worker, lambda: (list(options.active),))
 
 
@@ -138,8 +151,8 @@ def _keep_out_of_torch_accelerator(built_for: torch.device | None) -> None:
 
 def _also_waits_for_device(synchronize: Any) -> Any:
     @functools.wraps(synchronize)
-    def wait() -> None:
+    def wait(*args: Any, **kwargs: Any) -> None:
         in_flight.land()
-        synchronize()
+        synchronize(*args, **kwargs)
 
     return wait

@@ -1,0 +1,158 @@
+"""The native calls under ``torch.cuda`` and ``torch.accelerator``: devices, start-up and memory figures.
+
+PyTorch's own Python code stays on top of them, so CUDA starts lazily and queues seeds just as it does on a GPU.
+"""
+
+from __future__ import annotations
+
+import itertools
+import os
+import threading
+import types
+from typing import Any
+
+import torch
+
+from torchrl_devicefix.testing.simulator import memory, usage, waits
+from torchrl_devicefix.testing.simulator.generator import CountingGenerator
+
+_TOTAL_MEMORY = 24 * 2**30
+
+
+class _Thread(threading.local):
+    device = 0
+
+
+_thread = _Thread()
+#: What CUDA_VISIBLE_DEVICES was when the posing began. That value speaks of the machine's real devices.
+visible_at_start: str | None = None
+_count_at_start: int | None = None
+_driver_process: int | None = None
+
+
+def installed_count() -> int:
+    return len(memory.slots) - 1
+
+
+def device_count() -> int:
+    if _count_at_start is not None:
+        return _count_at_start
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible in (None, visible_at_start):
+        return installed_count()
+    exists = [word.strip().isdigit() and int(word) < installed_count() for word in visible.split(",")]
+    return len(list(itertools.takewhile(bool, exists)))
+
+
+def current_device() -> int:
+    return _thread.device
+
+
+def checked(index: int) -> int:
+    if not 0 <= index < device_count():
+        raise torch.AcceleratorError(
+            f"CUDA error: invalid device ordinal\nThere is no cuda:{index}: the simulator poses as {device_count()} "
+            "GPU(s). Ask for more with `run --sim --gpus N` or simulated_device(as_cuda=True, gpus=N)."
+        )
+    return index
+
+
+def register() -> None:
+    native: dict[str, Any] = {
+        "_cuda_init": _start,
+        "_cuda_getDeviceCount": _ask_driver_for_count,
+        "_cuda_getDevice": current_device,
+        "_cuda_setDevice": _exchange_device,
+        "_cuda_synchronize": lambda: waits.wait(reported=False),
+        "_cuda_set_sync_debug_mode": waits.set_debug_mode,
+        "_cuda_get_sync_debug_mode": waits.debug_mode,
+        "_cuda_memoryStats": usage.statistics,
+        "_cuda_resetPeakMemoryStats": usage.reset_peaks,
+        "_cuda_resetAccumulatedMemoryStats": usage.reset_totals,
+        "_cuda_getAllocatorBackend": lambda: "native",
+        "_cuda_getArchFlags": lambda: None,
+        "_cuda_canDeviceAccessPeer": lambda device, peer: device != peer,
+        "_get_accelerator": lambda check=False: torch.device("cuda"),
+        "_accelerator_getAccelerator": lambda: torch.device("cuda"),
+        "_accelerator_getDeviceIndex": torch.cuda.current_device,
+        "_accelerator_setDeviceIndex": _exchange_device,
+        "_accelerator_exchangeDevice": _exchange_device,
+        "_accelerator_maybeExchangeDevice": _exchange_device,
+        "_accelerator_isAllocatorInitialized": torch.cuda.is_initialized,
+        "_accelerator_getDeviceStats": usage.statistics,
+        "_accelerator_resetPeakStats": usage.reset_peaks,
+        "_accelerator_resetAccumulatedStats": usage.reset_totals,
+        "_accelerator_getMemoryInfo": _free_and_total,
+    }
+    # Nothing is cached, limited or timed, so these have nothing to do.
+    idle = "_cuda_emptyCache _cuda_ipc_collect _cuda_setMemoryFraction _cuda_sleep _host_emptyCache"
+    idle += " _accelerator_emptyCache _accelerator_emptyHostCache"
+    vars(torch._C).update(native, **dict.fromkeys(idle.split(), _do_nothing))
+    vars(torch.cuda).update(
+        _cudart=types.SimpleNamespace(cudaMemGetInfo=_free_and_total),
+        _device_count_nvml=device_count,
+        _exchange_device=_exchange_device,
+        _maybe_exchange_device=_exchange_device,
+        _get_device_properties=_properties,
+        _is_in_bad_fork=lambda: _driver_process not in (None, os.getpid()),
+    )
+    marks = ("rangePushA", "rangePop", "rangeStartA", "rangeEnd", "markA")
+    torch.cuda.nvtx._nvtx = types.SimpleNamespace(**dict.fromkeys(marks, _do_nothing))  # type: ignore[assignment]
+    torch.backends.cuda.is_built = lambda: True
+    torch.accelerator.current_accelerator = _current_accelerator
+    torch.accelerator.synchronize = _synchronize
+    torch.get_device_module.cache_clear()
+
+
+def _do_nothing(*_: Any) -> None:
+    return None
+
+
+def _ask_driver_for_count() -> int:
+    """As on a GPU, even ``torch.cuda.is_available()`` rules out CUDA in a child that is forked later."""
+    global _driver_process
+    _driver_process = _driver_process or os.getpid()
+    return device_count()
+
+
+def _start() -> None:
+    global _count_at_start
+    if not (count := _ask_driver_for_count()):
+        raise RuntimeError("No CUDA GPUs are available")
+    _count_at_start = count
+    torch.cuda.default_generators = tuple(CountingGenerator(torch.device("cuda", index)) for index in range(count))  # type: ignore[assignment]
+
+
+def _exchange_device(index: int) -> int:
+    if index < 0:
+        return -1
+    torch.cuda._lazy_init()
+    before, _thread.device = _thread.device, checked(index)
+    return before
+
+
+def _free_and_total(index: int) -> tuple[int, int]:
+    return _TOTAL_MEMORY - usage.bytes_in_use(checked(index)), _TOTAL_MEMORY
+
+
+def _properties(index: int) -> types.SimpleNamespace:
+    return types.SimpleNamespace(
+        name="Simulated GPU",
+        uuid=f"simulated-{index}",
+        major=8,
+        minor=0,
+        total_memory=_TOTAL_MEMORY,
+        multi_processor_count=1,
+        max_threads_per_multi_processor=2048,
+        warp_size=32,
+        is_integrated=0,
+        is_multi_gpu_board=0,
+    )
+
+
+def _current_accelerator(check_available: bool = False) -> torch.device | None:
+    return None if check_available and not torch.cuda.is_available() else torch.device("cuda")
+
+
+def _synchronize(device: Any = None, /) -> None:
+    (torch.get_device_module(device) if memory.is_simulated(device) else torch.cuda).synchronize(device)

@@ -1,0 +1,59 @@
+"""What needs a real GPU raises, and says so."""
+
+from __future__ import annotations
+
+import importlib.util
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed
+
+from torchrl_devicefix.testing.simulator.cuda import stand_ins
+
+#: By module of ``torch.cuda``.
+CALLS = {
+    "": """
+        ExternalStream GreenContext get_stream_from_external current_blas_handle utilization memory_usage temperature
+        power_draw clock_rate device_memory_used MemPool use_mem_pool CUDAPluggableAllocator change_current_allocator
+        caching_allocator_alloc memory_snapshot list_gpu_processes host_memory_stats _compile_kernel
+    """,
+    "memory": "_record_memory_history _snapshot _dump_snapshot",
+    "nccl": "all_reduce reduce broadcast all_gather reduce_scatter init_rank unique_id",
+    "jiterator": "_create_jit_fn _create_multi_output_jit_fn",
+    "profiler": "start stop",
+}
+
+
+def register() -> None:
+    for module_name, names in CALLS.items():
+        path = f"torch.cuda.{module_name}".rstrip(".")
+        vars(importlib.import_module(path)).update({name: _refusal(f"{path}.{name}") for name in names.split()})
+    for name in ("_scatter", "_gather", "_broadcast", "_broadcast_coalesced"):
+        setattr(torch._C, name, _refusal("DataParallel over several GPUs"))
+    torch.Tensor.__cuda_array_interface__ = property(_share_address)  # type: ignore[assignment, method-assign]
+    if torch.distributed.is_available():
+        stand_ins.wrap_function(torch.distributed.distributed_c10d, "_new_process_group_helper", _new_process_group)
+    if importlib.util.find_spec("triton"):
+        importlib.import_module("triton.runtime.jit").KernelInterface.__getitem__ = _refusal("A Triton kernel")
+
+
+def _refusal(what: str) -> Callable[..., NoReturn]:
+    def refuse(*_: Any, **__: Any) -> NoReturn:
+        __tracebackhide__ = True
+        raise NotImplementedError(f"{what} cannot be simulated: it needs a real GPU.")
+
+    return refuse
+
+
+def _share_address(tensor: torch.Tensor) -> NoReturn:
+    # An AttributeError, since torch.as_tensor asks every object for this.
+    raise AttributeError("__cuda_array_interface__ cannot be simulated: it needs a real GPU.")
+
+
+def _new_process_group(
+    stock: Callable[..., Any], size: int, rank: int, ranks: Any, backend: str, *args: Any, **kwargs: Any
+) -> Any:
+    if "nccl" in backend or backend == "undefined":  # which on a GPU machine means NCCL
+        _refusal("NCCL")()
+    return stock(size, rank, ranks, backend, *args, **kwargs)
