@@ -43,7 +43,7 @@ class Generator(_Stock, metaclass=_CoversStock):
     def __new__(cls, device: Any = "cpu") -> Any:
         if cls is not Generator:  # a user's subclass
             return _Stock.__new__(cls, device)  # type: ignore[call-arg]
-        if makers and (make := makers.get(torch.device(device).type)):
+        if makers and device is not None and (make := makers.get(torch.device(device).type)):
             return make(torch.device(device))
         if not is_simulated(device):
             return _Stock(device)

@@ -17,6 +17,7 @@ _VERSION = 90000
 def register() -> None:
     # Its public functions call these through the module that torch.backends.cudnn stands in front of.
     vars(torch.backends.cudnn.m).update(_init=lambda: True, is_available=lambda: True, version=lambda: _VERSION)  # type: ignore[attr-defined]
+    vars(torch._C).update(_cuda_get_cudnn_benchmark_limit=lambda: 10, _cuda_set_cudnn_benchmark_limit=lambda _: None)
     torch.backends.cudnn.rnn.get_cudnn_mode = lambda mode: 0
     vars(torch).update(_use_cudnn_rnn_flatten_weight=lambda: True, _cudnn_rnn_flatten_weight=_move_into_one_block)
     for name in ("lstm", "gru", "rnn_tanh", "rnn_relu"):

@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 
 import torch
+import torch._dynamo  # its import checks the functions that are about to be replaced
 
 from torchrl_devicefix.swap.inheritance import repeat_in_workers
 from torchrl_devicefix.testing.simulator import memory
-from torchrl_devicefix.testing.simulator.cuda import arguments, autocast, cudnn, runtime, streams, tensors, unsupported
+from torchrl_devicefix.testing.simulator.cuda import arguments, autocast, cudnn, runtime, streams, tensors, tracing, unsupported
 from torchrl_devicefix.testing.simulator.registration import simulated_device
 
 _libraries: list[torch.library.Library] = []
@@ -26,7 +27,7 @@ def as_cuda(gpus: int | None) -> torch.device:
         memory.slots[name], memory.names[slot] = slot, name
     if not _libraries:
         runtime.visible_at_start = os.environ.get("CUDA_VISIBLE_DEVICES")
-        for part in (runtime, arguments, tensors, streams, cudnn, unsupported):
+        for part in (runtime, arguments, tensors, streams, cudnn, unsupported, tracing):
             part.register()
         _libraries.append(autocast.register())
         repeat_in_workers(_set_up_worker, lambda: (runtime.installed_count(), runtime.visible_at_start))

@@ -92,13 +92,12 @@ def register() -> None:
         _cudart=types.SimpleNamespace(cudaMemGetInfo=_free_and_total),
         _device_count_nvml=device_count,
         _exchange_device=_exchange_device,
-        _maybe_exchange_device=_exchange_device,
+        _maybe_exchange_device=lambda index: _exchange_device(index),  # Dynamo needs two functions
         _get_device_properties=_properties,
         _is_in_bad_fork=lambda: _driver_process not in (None, os.getpid()),
     )
     marks = ("rangePushA", "rangePop", "rangeStartA", "rangeEnd", "markA")
     torch.cuda.nvtx._nvtx = types.SimpleNamespace(**dict.fromkeys(marks, _do_nothing))  # type: ignore[assignment]
-    torch.backends.cuda.is_built = lambda: True
     torch.accelerator.current_accelerator = _current_accelerator
     torch.accelerator.synchronize = _synchronize
     torch.get_device_module.cache_clear()
