@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from torchrl_devicefix.collectors.pending_trajectories import PendingTrajectories
-from torchrl_devicefix.devices.backends import CPU
+from torchrl_devicefix.devices.backends import CPU, devices_named, started_devices
 from torchrl_devicefix.state import streams
 from torchrl_devicefix.state.components import Stateful, guard, guard_attributes, guard_contents
 from torchrl_devicefix.state.host_copies import copy_state, decode_tensordict, encode_tensordict
@@ -78,10 +78,11 @@ class Streams:
 
     def take_effect(self) -> None:
         if due := streams.still_due(vars(self.collector).pop(DEFERRED_STREAMS, None)):
-            streams.set_streams(due, self._devices())
+            streams.set_streams(due, {*self._devices(), *devices_named(due)})
 
     def _devices(self) -> tuple[torch.device | None, ...]:
-        return self.collector.policy_device, self.collector.env_device
+        # A policy that is a function may draw on a device that nothing tells of.
+        return self.collector.policy_device, self.collector.env_device, *started_devices()
 
 
 @dataclass

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -25,6 +26,35 @@ def devices_in_use(name: str) -> list[torch.device]:
     if backend is None or not getattr(backend, "is_initialized", backend.is_available)():
         return []
     return [torch.device(name, index) for index in range(backend.device_count())]
+
+
+def started_devices() -> list[torch.device]:
+    """The devices of every backend that says it has been started."""
+    names = (name for name in (*IN_TREE, out_of_tree_name()) if hasattr(getattr(torch, name, None), "is_initialized"))
+    return [device for name in names for device in devices_in_use(name)]
+
+
+def devices_named(names: Collection[str]) -> list[torch.device]:
+    """Those of the named accelerators that this machine has. No backend is started."""
+    kinds = {name.partition(":")[0] for name in names} & {*IN_TREE, out_of_tree_name()}
+    counts = {kind: getattr(torch, kind).device_count() for kind in kinds if hasattr(torch, kind)}
+    return [torch.device(kind, i) for kind, count in counts.items() for i in range(count) if f"{kind}:{i}" in names]
+
+
+def start(name: str) -> None:
+    """Start a backend. Until then CUDA and XPU queue a seed, and apply it after a state that was set later."""
+    if name in ("cuda", "xpu"):
+        getattr(torch, name).init()
+
+
+@contextlib.contextmanager
+def full_float32() -> Iterator[None]:
+    """By default, cuDNN rounds the inputs of convolutions and recurrent layers to a mantissa of 10 bits."""
+    with contextlib.ExitStack() as undo:
+        for kernels in (torch.backends.cudnn.conv, torch.backends.cudnn.rnn, torch.backends.cuda.matmul):  # type: ignore[attr-defined]
+            undo.callback(setattr, kernels, "fp32_precision", kernels.fp32_precision)
+            kernels.fp32_precision = "ieee"
+        yield
 
 
 def is_process_private(device: torch.device | None) -> bool:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import itertools
 import re
+import sys
 from collections.abc import Hashable, Iterable, Iterator
 from types import TracebackType
 from typing import Any
@@ -28,11 +29,13 @@ _NAMES_A_SIDE = 12
 _MOST_VALUES = 50_000  # a replay buffer may hold millions
 
 
-def explain_mixed_devices(error: BaseException) -> str | None:
+def explain_mixed_devices(error: BaseException | None = None) -> str | None:
     """Describe the two sides of a mixed-device error, or of the one that caused ``error``.
 
+    By default it is the error that is being handled, or else the last one that a notebook or a prompt has shown.
     Returns ``None`` for any other error, and where the sides cannot be found. It never raises.
     """
+    error = error or sys.exc_info()[1] or getattr(sys, "last_value", None)
     try:
         chain = [cause for cause in _causes(error) if cause.__traceback__]
         mixed = [index for index, cause in enumerate(chain) if _MIXED.search(str(cause))]

@@ -18,6 +18,7 @@ import torch
 import torchrl.modules as stock
 from torch import nn
 
+from torchrl_devicefix.devices.backends import is_being_captured
 from torchrl_devicefix.modules.moves import Move
 from torchrl_devicefix.state import envelope
 from torchrl_devicefix.swap import Fix, StandIn, Upstream, fix
@@ -68,17 +69,19 @@ def _schedule_buffers(module: nn.Module) -> tuple[str, str, str]:
 
 
 def _read(tensors: list[Any]) -> list[float] | None:
-    """The values of one-element tensors, in at most one download. ``None`` if they are anything else."""
+    """The values of one-element tensors, in at most one download. ``None`` if they cannot be had."""
     for tensor in tensors:
         if not isinstance(tensor, torch.Tensor) or tensor.numel() != 1 or tensor.is_meta:
             return None
+    if is_being_captured(tensors[0]):  # a graph can hold only upstream's step, which stays on the device
+        return None
     if tensors[0].is_cpu:
         return [tensor.item() for tensor in tensors]
     return torch.stack([tensor.to(tensors[0].device).reshape(()) for tensor in tensors]).tolist()
 
 
 def _advance(module: Any, frames: int) -> bool:
-    """Take ``frames`` steps, or return ``False`` if the module's settings describe no falling line."""
+    """Take ``frames`` steps, or return ``False`` if the module's settings are unreadable or no falling line."""
     tensors = [getattr(module, name) for name in _schedule_buffers(module)]
     if (values := _read(tensors)) is None:
         return False

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchrl_devicefix.devices.backends import is_accelerator
+from torchrl_devicefix.devices.backends import devices_named, is_accelerator, start, started_devices
 
 Devices = Iterable[torch.device | None]
 # How far a script is taken to draw between seeding and collecting.
@@ -39,7 +39,8 @@ def read_streams(devices: Devices, with_python: bool = False) -> dict[str, Any]:
 def set_streams(states: Mapping[str, Any], devices: Devices) -> None:
     """Undo ``read_streams``. The stream of a device that is not among ``devices`` is left out."""
     for device in filter(is_accelerator, devices):
-        if str(device) in states:
+        if device is not None and str(device) in states:
+            start(device.type)
             torch.get_device_module(device).set_rng_state(states[str(device)].cpu(), device)
     if "cpu" in states:
         torch.set_rng_state(states["cpu"].cpu())
@@ -61,7 +62,7 @@ def generators_of(module: object) -> dict[str, torch.Generator]:
 
 def bookmark(devices: Devices = (), policy: object = None) -> Callable[[], None]:
     """A function that puts the streams back, except those that another thread may have drawn from meanwhile."""
-    devices, busy = set(devices), _drawn_by_other_threads()
+    devices, busy = {*devices, *started_devices()}, _drawn_by_other_threads()
     states = read_streams(devices, with_python=True)
     generators = [(generator, generator.get_state()) for generator in generators_of(policy).values()]
 
@@ -91,10 +92,10 @@ def process_state_kept(*devices: torch.device | None, policy: object = None) -> 
 
 def deferred(states: Mapping[str, Any]) -> dict[str, Any] | None:
     """Streams that are to be set later. ``None`` if the script has put torch's there by itself."""
-    now = torch.get_rng_state()
-    if states.keys() == {"cpu"} and torch.equal(now, states["cpu"]):
+    now = read_streams(set(devices_named(states)) & set(started_devices()))
+    if now.keys() == states.keys() and all(torch.equal(state, states[name].cpu()) for name, state in now.items()):
         return None
-    return {"states": states, "at_load": now, "restores": _restores}
+    return {"states": states, "at_load": now["cpu"], "restores": _restores}
 
 
 def note_restore() -> None:

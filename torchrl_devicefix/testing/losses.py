@@ -11,7 +11,7 @@ import torch
 from tensordict import TensorDictBase, is_tensor_collection
 from torchrl.objectives import LossModule
 
-from torchrl_devicefix.devices.backends import CPU
+from torchrl_devicefix.devices.backends import CPU, full_float32
 from torchrl_devicefix.objectives.lazy import has_lazy_tensors
 from torchrl_devicefix.state.streams import process_state_kept
 from torchrl_devicefix.testing import simulated_device
@@ -73,7 +73,7 @@ def check_loss(
         raise TypeError(f"batch must be a tensordict, but got a {type(batch).__name__}.")
     names = chosen(_SCENARIOS, only, skip)
     second = simulated_device() if device is None else torch.empty(0, device=device).device
-    with process_state_kept(second), torch.enable_grad(), warnings.catch_warnings():
+    with process_state_kept(second), full_float32(), torch.enable_grad(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         _check_factory(make_loss)
         failures, cause = _run(names, make_loss, batch, second)

@@ -45,7 +45,9 @@ def pytest_configure(config: pytest.Config) -> None:
     config.stash[_devices] = list(dict.fromkeys(names))
     gpus = [] if real is not None and real.type == "cuda" else [name for name in names if _is_cuda(name)]
     config.stash[_posed] = gpus
-    config.stash[_real] = real is not None and any(name not in ("cpu", *gpus) and not _is_simulated(name) for name in names)
+    config.stash[_real] = real is not None and any(
+        name not in ("cpu", *gpus) and not _is_simulated(name) for name in names
+    )
     for name in names:
         try:
             if _is_simulated(name):
@@ -56,7 +58,12 @@ def pytest_configure(config: pytest.Config) -> None:
                 simulated_device(as_cuda=True, gpus=1 + max(torch.device(gpu).index or 0 for gpu in gpus))
             else:  # starting CUDA would rule out forks
                 torch.empty(0, device=name)
-        except (RuntimeError, AssertionError, ImportError, ValueError) as error:  # torch raises each for a missing backend
+        except (
+            RuntimeError,
+            AssertionError,
+            ImportError,
+            ValueError,
+        ) as error:  # torch raises each for a missing backend
             raise pytest.UsageError(f"The device {name!r} cannot be used: {error}") from error
 
 

@@ -93,7 +93,9 @@ def load(
             except _MisfitError as misfit:
                 errors.append(f"size mismatch for {prefix}{name}: {misfit}")
                 return
-    transform._buffers.update(buffers)
+    for name, buffer in buffers.items():
+        if not _takes(transform._buffers[name], buffer):
+            transform._buffers[name] = buffer
     state = {**state, **{prefix + name: buffer for name, buffer in buffers.items()}}
     upstream(state, prefix, metadata, strict, missing, unexpected, errors)
 
@@ -124,6 +126,13 @@ def reset(
             tensordict = tensordict.to(data.device)  # the mask is read from it, or made on its device
     transform._input_batch_dims = fresh.ndim
     return upstream(tensordict, fresh)
+
+
+def _takes(own: Tensor, loaded: Tensor) -> bool:
+    """Whether a load can write in place, so that a captured graph sees it."""
+    if is_lazy(own) or is_lazy(loaded) or (own.is_inference() and not torch.is_inference_mode_enabled()):
+        return False
+    return (own.shape, own.dtype, own.device) == (loaded.shape, loaded.dtype, loaded.device) and not own.requires_grad
 
 
 def _batch_dims(transform: Any) -> int | None:

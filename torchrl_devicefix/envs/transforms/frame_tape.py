@@ -76,25 +76,40 @@ class _Tape:
 # By the id of the buffer. Nothing of ours is kept on the transform, whose pickles must load without the plugin.
 _tapes: dict[int, _Tape] = {}
 _watched: dict[int, weakref.ref[Tensor]] = {}
+# A graph holds the address of these, so they never move again.
+_captured: set[int] = set()
 
 
 def _tape_for(buffer: Any, frame: Any, length: int, dim: int) -> _Tape | None:
     """The tape that takes this frame, or ``None`` if the step is upstream's to do."""
     if type(buffer) is not Tensor or type(frame) is not Tensor or frame.requires_grad or buffer.requires_grad:
         return None
-    if is_being_captured(frame):  # a replay would not move the window
+    if (key := id(buffer)) in _captured:
         return None
-    key = id(buffer)
     tape = _tapes.get(key)
     if tape is None or tape.addresses[tape.place] != buffer.data_ptr() or tape.layout != (length, dim):
         if buffer.is_meta or buffer.ndim < -dim or buffer.shape[dim] % length:
             return None
         tape = _tapes[key] = _Tape(buffer, length, dim)
-        _watched[key] = weakref.ref(buffer, lambda _: _forget(key))
+        _watch(buffer)
     return tape if frame.shape == tape.frame_shape else None
 
 
+def _watch(buffer: Tensor) -> None:
+    key = id(buffer)
+    _watched[key] = weakref.ref(buffer, lambda _: _forget(key))
+
+
+def _stop_if_captured(transform: Any) -> None:
+    for buffer in transform._buffers.values():
+        if buffer is not None and is_being_captured(buffer):
+            _tapes.pop(id(buffer), None)
+            _captured.add(id(buffer))
+            _watch(buffer)
+
+
 def _forget(key: int) -> None:
+    _captured.discard(key)
     _tapes.pop(key, None)
     _watched.pop(key, None)
 
@@ -111,6 +126,8 @@ def _take_off_tapes(transform: Any) -> None:
 class SlidingCatFrames(torchrl.envs.CatFrames):
     @fix(FIX)
     def _call(self, upstream: Upstream, next_tensordict: TensorDictBase, _reset: Tensor | None = None) -> Any:
+        if not torch.compiler.is_compiling():
+            _stop_if_captured(self)
         if _reset is not None or not _CALL.holds(self):
             return upstream(next_tensordict, _reset)
         pushes = []
@@ -128,7 +145,7 @@ class SlidingCatFrames(torchrl.envs.CatFrames):
     def _save_to_state_dict(self, upstream: Upstream, destination: Any, prefix: str, keep_vars: bool) -> None:
         upstream(destination, prefix, keep_vars)
         for name, buffer in self._buffers.items():
-            if id(buffer) in _tapes and not keep_vars:  # torch.save would write the whole tape
+            if id(buffer) in _watched and not keep_vars:  # torch.save would write the whole tape
                 destination[prefix + name] = buffer.clone(memory_format=torch.contiguous_format)
 
     @fix(FIX)

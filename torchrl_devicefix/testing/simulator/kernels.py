@@ -10,7 +10,16 @@ import torch
 
 from torchrl_devicefix.devices.backends import CPU
 from torchrl_devicefix.diagnostics.traffic import RULES, as_tensor
-from torchrl_devicefix.testing.simulator import capture, copies, draws, fused_cells, memory, missing_kernels, tally, waits
+from torchrl_devicefix.testing.simulator import (
+    capture,
+    copies,
+    draws,
+    fused_cells,
+    memory,
+    missing_kernels,
+    tally,
+    waits,
+)
 from torchrl_devicefix.testing.simulator.memory import DEVICE, on_device, to_host
 from torchrl_devicefix.testing.simulator.mixing import MixingRule
 

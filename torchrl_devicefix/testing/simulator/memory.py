@@ -120,7 +120,7 @@ def _tensor_over(storage: torch.UntypedStorage, device: torch.device, like: torc
         tensor = torch._C._acc.create_empty_tensor((0,), like.dtype)
     else:
         tensor = _view(CPU_KERNEL, _blank(device, like.dtype, torch.is_inference_mode_enabled()), (0,))
-    _lay_out(tensor, storage, like)
+    lay_out(tensor, storage, like)
     return _with_lazy_bits_of(like, tensor)
 
 
@@ -140,12 +140,12 @@ def follow(tensor: torch.Tensor, host: torch.Tensor) -> None:
     """Repeat on a device tensor what a kernel did to the shape or the storage of its host alias."""
     storage, moved = tensor.untyped_storage(), host.untyped_storage()
     if getattr(storage, "_host", moved) is not moved or storage.nbytes() != moved.nbytes():
-        _lay_out(tensor, device_storage(moved, tensor.device), host)
+        lay_out(tensor, device_storage(moved, tensor.device), host)
     elif (tensor.size(), tensor.stride()) != (host.size(), host.stride()):
-        _lay_out(tensor, storage, host)
+        lay_out(tensor, storage, host)
 
 
-def _lay_out(tensor: torch.Tensor, storage: torch.UntypedStorage, like: torch.Tensor) -> None:
+def lay_out(tensor: torch.Tensor, storage: torch.UntypedStorage, like: torch.Tensor) -> None:
     _set_storage(CPU_KERNEL, tensor, storage, like.storage_offset(), like.size(), like.stride())
 
 

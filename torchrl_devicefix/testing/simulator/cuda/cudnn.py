@@ -9,6 +9,7 @@ import torch
 import torch.backends.cudnn.rnn
 from torch.utils._pytree import tree_leaves
 
+from torchrl_devicefix.testing.simulator import memory
 from torchrl_devicefix.testing.simulator.cuda import autocast, stand_ins
 
 _VERSION = 90000
@@ -28,7 +29,7 @@ def _move_into_one_block(weights: list[torch.Tensor], *_: Any) -> torch.Tensor:
     """Each tensor stays the same object, and leaves its memory to whatever aliased it."""
     block = torch.cat([weight.reshape(-1) for weight in weights])
     for weight, part in zip(weights, block.split([weight.numel() for weight in weights]), strict=True):
-        weight.set_(part.view_as(weight))  # type: ignore[call-overload]
+        memory.lay_out(weight, block.untyped_storage(), part.view_as(weight))  # which autograd does not see
     return block
 
 

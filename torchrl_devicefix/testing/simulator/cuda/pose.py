@@ -9,7 +9,16 @@ import torch._dynamo  # its import checks the functions that are about to be rep
 
 from torchrl_devicefix.swap.inheritance import repeat_in_workers
 from torchrl_devicefix.testing.simulator import memory
-from torchrl_devicefix.testing.simulator.cuda import arguments, autocast, cudnn, runtime, streams, tensors, tracing, unsupported
+from torchrl_devicefix.testing.simulator.cuda import (
+    arguments,
+    autocast,
+    cudnn,
+    runtime,
+    streams,
+    tensors,
+    tracing,
+    unsupported,
+)
 from torchrl_devicefix.testing.simulator.registration import simulated_device
 
 _libraries: list[torch.library.Library] = []
