@@ -26,12 +26,6 @@ def test_the_examples_bug_is_named_after_the_traceback():
     assert f"examples/custom_loss.py:{line_of('demonstrations().to(device)')}" in rest.partition("Transfers:")[2]
 
 
-def test_a_pinned_factory_is_explained(tmp_path):
-    (tmp_path / "train.py").write_text("import torch; torch.empty(1, pin_memory=True)")
-    done = python(*RUN, "--sim", "train.py", cwd=tmp_path, check=False)
-    assert done.stderr.endswith("call .pin_memory(), which works.\n")
-
-
 def test_the_fixed_example_passes_its_tests(accelerator, monkeypatch):
     monkeypatch.syspath_prepend(EXAMPLE.parent)
     import custom_loss

@@ -82,5 +82,12 @@ def test_beside_a_real_accelerator_the_simulated_one_is_registered_last(tmp_path
     assert "backward passes on meta may fail" in output
 
 
+def test_without_a_gpu_cuda_is_simulated(tmp_path):
+    results, output = run_pytest(tmp_path, "--devices=cuda:1,sim", "-k", "bug or backward", test_user=USERS_TESTS)
+    outcomes = {"bug": "FAILED", "backward": "PASSED"}
+    assert results == [(f"test_{test}[{name}]", outcomes[test]) for test in outcomes for name in ("cuda:1", "sim")]
+    assert "cuda:1 and cpu" in output
+
+
 def test_a_device_that_does_not_exist_is_a_usage_error(tmp_path):
     assert "The device 'gpu' cannot be used" in run_pytest(tmp_path, "--devices=gpu")[1]

@@ -20,7 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     runner = commands.add_parser(
         "run",
         help="run an unedited script with the fixes",
-        usage="%(prog)s [--sim [--gpus N] [--late-copies] [--no-float64]] [--transfers] (SCRIPT | -m MODULE) [ARGS ...]",
+        usage="%(prog)s [OPTIONS] (SCRIPT | -m MODULE) [ARGS ...]",
         description="Run a script or a module as python would. Everything after its name is passed on to it.",
         allow_abbrev=False,
     )

@@ -103,7 +103,6 @@ def _explain(error: BaseException) -> None:
     if "torch" not in sys.modules:
         return
     from torchrl_devicefix.diagnostics.mixed_devices import explain_mixed_devices
-    from torchrl_devicefix.testing.simulator.refusals import explain_refusal
 
-    if explanation := explain_mixed_devices(error) or explain_refusal(error):
+    if explanation := explain_mixed_devices(error):
         print(f"\n{explanation}", file=sys.stderr)

@@ -82,6 +82,10 @@ def is_being_captured(tensor: torch.Tensor) -> bool:
     return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and not torch.compiler.is_compiling() and torch.cuda.is_current_stream_capturing()
+
+
 def torchrl_waits_for(device: torch.device | None, in_collectors: bool = False) -> bool:
     return device is not None and (device.type in ("cuda", "mps") or (in_collectors and device.type == "npu"))
 

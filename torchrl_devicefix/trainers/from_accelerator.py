@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch.optim import Optimizer
-from torchrl import checkpoint, trainers
+from torchrl import checkpoint
 
 from torchrl_devicefix.devices.backends import IN_TREE, start
 from torchrl_devicefix.swap import Fix, Upstream, fix
@@ -15,6 +15,7 @@ from torchrl_devicefix.swap import Fix, Upstream, fix
 FIX = Fix(
     "trainers.from_accelerator",
     "A seed that CUDA has queued overrides loaded random streams, and a capturable optimizer cannot go on on the CPU.",
+    after="torchrl.checkpoint",
     remedy="The loaded streams hold, and such an optimizer stops being capturable.",
 )
 
@@ -32,18 +33,11 @@ class CheckpointOnTheHost(checkpoint.Checkpoint):
     @fix(FIX)
     def load(self, upstream: Upstream, *args: Any, **kwargs: Any) -> Any:
         result = upstream(*args, **kwargs)
-        _fit_optimizers(self.components.values())
+        fit_optimizers(self.components.values())
         return result
 
 
-class TrainerOnTheHost(trainers.Trainer):
-    @fix(FIX)
-    def load_state_dict(self, upstream: Upstream, state_dict: dict) -> None:
-        upstream(state_dict)
-        _fit_optimizers([self, *self._modules.values()])
-
-
-def _fit_optimizers(holders: Iterable[object]) -> None:
+def fit_optimizers(holders: Iterable[object]) -> None:
     """An optimizer's state brings its options along, and torch refuses ``capturable`` on the CPU at the next step."""
     for holder in holders:
         for optimizer in (holder, *getattr(holder, "__dict__", {}).values()):

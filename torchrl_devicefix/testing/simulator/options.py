@@ -42,6 +42,6 @@ def check_dtype(dtype: torch.dtype, device: torch.device) -> None:
     if "no_float64" in active and dtype in (torch.float64, torch.complex128):
         name = str(dtype).removeprefix("torch.")
         raise TypeError(
-            f"Cannot convert a {device.type} Tensor to {name} dtype: inside no_float64() the simulated device, like MPS, "
-            "doesn't support float64. Please use float32 instead."
+            f"Cannot convert a {device.type} Tensor to {name} dtype: inside no_float64() the simulated device, "
+            "like MPS, doesn't support float64. Please use float32 instead."
         )

@@ -16,5 +16,6 @@ def explain_refusal(error: BaseException) -> str | None:
         return None
     return (
         "The simulated device cannot allocate pinned memory, so pin_memory=True fails in a factory such as "
-        "torch.empty. Make the tensor without it and call .pin_memory(), which works."
+        "torch.empty. Make the tensor without it and call .pin_memory(), which works, "
+        "or pose as CUDA."
     )
