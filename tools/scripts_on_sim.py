@@ -16,6 +16,7 @@ from pathlib import Path
 _SHORT = "collector.total_frames=60 collector.frames_per_batch=20 logger.backend="
 _OFF_POLICY = f"{_SHORT} collector.init_random_frames=20 optim.batch_size=8 replay_buffer.size=100 optim.utd_ratio=0.2"
 _MUJOCO = f"{_OFF_POLICY} env.name=Pendulum-v1 env.max_episode_steps=10"
+_MUJOCO += " env.library=gymnasium collector.env_per_collector=1"
 _ON_POLICY = f"{_SHORT} env.env_name=Pendulum-v1 loss.mini_batch_size=10 logger.num_test_episodes=1"
 _DQN = f"{_SHORT} collector.init_random_frames=20 buffer.batch_size=8 loss.num_updates=4 logger.num_test_episodes=1"
 #: Hydra's overrides, by the script in sota-implementations.
@@ -25,7 +26,7 @@ IMPLEMENTATIONS = {
     "cql/discrete_cql_online.py": f"{_OFF_POLICY} logger.eval_steps=10",
     "crossq/crossq.py": f"{_MUJOCO} network.critic_hidden_sizes=[32,32]",
     "ddpg/ddpg.py": _MUJOCO,
-    "discrete_sac/discrete_sac.py": f"{_OFF_POLICY} env.max_episode_steps=10",
+    "discrete_sac/discrete_sac.py": f"{_OFF_POLICY} env.max_episode_steps=10 env.library=gymnasium",
     "dqn/dqn_cartpole.py": _DQN,
     "dreamer_v3/dreamer_v3.py": "collector.total_frames=400",
     "iql/discrete_iql.py": f"{_OFF_POLICY} logger.eval_steps=10",

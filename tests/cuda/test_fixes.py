@@ -141,13 +141,13 @@ def test_a_capturable_optimizer_goes_on_on_the_cpu(tmp_path):
 
 @pytest.mark.fixes("trainers.capturable", match="capturable")
 def test_a_trainer_with_a_capturable_optimizer_goes_on_on_the_cpu():
-    def make(device, frames):
+    def make(device):
         env = envs.GymEnv("CartPole-v1", device=device)
         actor = modules.QValueActor(nn.Linear(4, 2, device=device), spec=env.action_spec)
         loss = objectives.DQNLoss(actor, action_space="one-hot", delay_value=False)
         return Trainer(
-            collector=Collector(env, actor, frames_per_batch=4, total_frames=frames),
-            total_frames=frames,
+            collector=Collector(env, actor, frames_per_batch=4, total_frames=16),
+            total_frames=16,
             frame_skip=1,
             optim_steps_per_batch=1,
             loss_module=loss,
@@ -155,8 +155,8 @@ def test_a_trainer_with_a_capturable_optimizer_goes_on_on_the_cpu():
             progress_bar=False,
         )
 
-    source, target = make("cuda", 4), make("cpu", 8)
-    source.train()
+    source, target = make("cuda"), make("cpu")
+    source.optim_steps(next(iter(source.collector)))
     target.load_state_dict(source.state_dict())
-    target.train()
+    target.optim_steps(next(iter(target.collector)))
     assert [int(state["step"]) for state in target.optimizer.state.values()] == [2, 2]

@@ -18,7 +18,7 @@ GPU = torch.device("cuda:0")
 
 def by_default():
     with torch.device("cuda"):
-        return torch.tensor([1.0]) + torch.ones(1)
+        return torch.tensor([1.0]) * torch.ones(1)
 
 
 def in_a_thread():
@@ -31,6 +31,7 @@ WAYS = {
     "index": lambda: torch.ones(1, device=0),
     "device of an index": lambda: torch.ones(1, device=torch.device(0)),
     "accelerator": lambda: torch.ones(1, device=torch.accelerator.current_accelerator()),
+    "operator": lambda: torch.ops.aten.ones([1], device=GPU),
     "method": lambda: torch.ones(1).cuda(),
     "to": lambda: torch.ones(1).to(0),
     "like": lambda: torch.ones_like(torch.ones(1), device="cuda"),
@@ -83,6 +84,12 @@ def test_two_gpus_refuse_to_mix_and_pass_gradients(posed):
     assert (first.grad.device, first.grad.tolist()) == (GPU, [3, 3])
     with pytest.raises(RuntimeError, match="invalid device ordinal"):
         torch.ones(1, device="cuda:2")
+
+
+def test_data_parallel_gathers_the_gradients(posed):
+    layer = nn.Linear(1, 1).cuda()
+    nn.DataParallel(layer)(torch.arange(4.0)[:, None]).sum().backward()
+    assert layer.weight.grad.item() == 6
 
 
 def test_sim_keeps_its_name_and_the_hosts_numbers(posed):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -35,6 +37,16 @@ def register() -> None:
     torch.Tensor._make_wrapper_subclass = staticmethod(  # type: ignore[method-assign]
         lambda *args, **kwargs: call(make_wrapper, *(slot(a) if type(a) is _Device else a for a in args), **kwargs)
     )
+
+
+def catch_other_factories() -> torch.library.Library:
+    """``torch.ops`` and a factory that was bound before the pose reach the dispatcher with CUDA's own name."""
+    library = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that a CUDA build's kernels are overridden
+        for op in (torch.ops.aten.empty.memory_format, torch.ops.aten.empty_strided.default):
+            library.impl(op, functools.partial(call, op), "CUDA")
+    return library
 
 
 def gpu(device: Any) -> torch.device | None:

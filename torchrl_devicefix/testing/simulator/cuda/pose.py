@@ -38,7 +38,7 @@ def as_cuda(gpus: int | None) -> torch.device:
         runtime.visible_at_start = os.environ.get("CUDA_VISIBLE_DEVICES")
         for part in (runtime, arguments, tensors, streams, cudnn, unsupported, tracing):
             part.register()
-        _libraries.append(autocast.register())
+        _libraries.extend((autocast.register(), arguments.catch_other_factories()))
         repeat_in_workers(_set_up_worker, lambda: (runtime.installed_count(), runtime.visible_at_start))
     return torch.device("cuda", 0)
 

@@ -1,4 +1,4 @@
-"""The native calls under ``torch.cuda`` and ``torch.accelerator``: devices, start-up and memory figures.
+"""The native calls under ``torch.cuda`` and ``torch.accelerator``: devices, start-up, memory and DataParallel.
 
 PyTorch's own Python code stays on top of them, so CUDA starts lazily and queues seeds just as it does on a GPU.
 """
@@ -72,6 +72,12 @@ def register() -> None:
         "_cuda_getAllocatorBackend": lambda: "native",
         "_cuda_getArchFlags": lambda: None,
         "_cuda_canDeviceAccessPeer": lambda device, peer: device != peer,
+        "_scatter": _scatter,
+        "_gather": lambda tensors, dim, index: torch.cat(
+            [part.to("cpu" if index < 0 else index) for part in tensors], dim
+        ),
+        "_broadcast": lambda tensor, devices: [tensor.to(index) for index in devices],
+        "_broadcast_coalesced": lambda tensors, devices, _: [[one.detach().to(i) for one in tensors] for i in devices],
         "_get_accelerator": lambda check=False: torch.device("cuda"),
         "_accelerator_getAccelerator": lambda: torch.device("cuda"),
         "_accelerator_getDeviceIndex": torch.cuda.current_device,
@@ -128,6 +134,11 @@ def _exchange_device(index: int) -> int:
     torch.cuda._lazy_init()
     before, _thread.device = _thread.device, checked(index)
     return before
+
+
+def _scatter(tensor: torch.Tensor, devices: list[int], sizes: Any, dim: int, _streams: Any) -> list[torch.Tensor]:
+    parts = tensor.chunk(len(devices), dim) if sizes is None else tensor.split(sizes, dim)
+    return [part.to(index) for part, index in zip(parts, devices, strict=False)]
 
 
 def _free_and_total(index: int) -> tuple[int, int]:

@@ -155,7 +155,8 @@ class Event:
             waits.wait(reported=False)
 
     def query(self) -> bool:
-        self.synchronize()  # or a loop that polls would never end
+        if self._time is not None:
+            waits.wait(reported=False)  # or a loop that polls would never end
         return True
 
     def elapsed_time(self, end_event: Event) -> float:

@@ -17,6 +17,7 @@ CALLS = {
         ExternalStream GreenContext get_stream_from_external current_blas_handle utilization memory_usage temperature
         power_draw clock_rate device_memory_used MemPool use_mem_pool CUDAPluggableAllocator change_current_allocator
         caching_allocator_alloc memory_snapshot list_gpu_processes host_memory_stats _compile_kernel
+        get_per_process_memory_fraction
     """,
     "memory": "_record_memory_history _snapshot _dump_snapshot",
     "nccl": "all_reduce reduce broadcast all_gather reduce_scatter init_rank unique_id",
@@ -28,9 +29,10 @@ CALLS = {
 def register() -> None:
     for module_name, names in CALLS.items():
         path = f"torch.cuda.{module_name}".rstrip(".")
-        vars(importlib.import_module(path)).update({name: _refusal(f"{path}.{name}") for name in names.split()})
-    for name in ("_scatter", "_gather", "_broadcast", "_broadcast_coalesced"):
-        setattr(torch._C, name, _refusal("DataParallel over several GPUs"))
+        members = vars(importlib.import_module(path))
+        for name in names.split():
+            refuse, is_class = _refusal(f"{path}.{name}"), isinstance(members.get(name), type)
+            members[name] = type(name, (), {"__new__": refuse}) if is_class else refuse  # isinstance() needs a class
     torch.Tensor.__cuda_array_interface__ = property(_share_address)  # type: ignore[assignment, method-assign]
     if torch.distributed.is_available():
         stand_ins.wrap_function(torch.distributed.distributed_c10d, "_new_process_group_helper", _new_process_group)
