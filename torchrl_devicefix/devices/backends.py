@@ -51,7 +51,8 @@ def start(name: str) -> None:
 def full_float32() -> Iterator[None]:
     """By default, cuDNN rounds the inputs of convolutions and recurrent layers to a mantissa of 10 bits."""
     with contextlib.ExitStack() as undo:
-        for kernels in (torch.backends.cudnn.conv, torch.backends.cudnn.rnn, torch.backends.cuda.matmul):  # type: ignore[attr-defined]
+        backends: Any = torch.backends
+        for kernels in (backends.cudnn.conv, backends.cudnn.rnn, backends.cuda.matmul):
             undo.callback(setattr, kernels, "fp32_precision", kernels.fp32_precision)
             kernels.fp32_precision = "ieee"
         yield

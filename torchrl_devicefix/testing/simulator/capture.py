@@ -1,7 +1,7 @@
 """What a CUDA graph holds: the captured kernels, with the memory and the host's values that they were given.
 
 During a capture the kernels do run, since only that gives the shapes of their results. Its end takes back every
-write and spoils every result, so that what is left is as if nothing had run.
+write and fills every result with NaN or -1, as if nothing had run.
 """
 
 from __future__ import annotations
@@ -62,7 +62,8 @@ class Recording:
             for leaf in tree_leaves(result)
         ]
         self._made |= {made.untyped_storage()._cdata: made for made in results if made is not None}
-        self._steps.append(_Step(launch, *tree_map_only(torch.Tensor, _as_captured, (args, kwargs)), results))
+        args, kwargs = tree_map_only(torch.Tensor, _as_captured, (args, kwargs))
+        self._steps.append(_Step(launch, args, kwargs, results))
         return result
 
     def spoil(self) -> RuntimeError:
@@ -77,7 +78,7 @@ class Recording:
                 tensor, values = self._overwritten.pop()
                 _host(tensor).copy_(values)
             while self._made:
-                _host(self._made.popitem()[1]).untyped_storage().fill_(0xFF)  # NaN, or -1
+                _host(self._made.popitem()[1]).untyped_storage().fill_(0xFF)  # type: ignore[attr-defined]
         if self._is_spoilt:
             raise torch.AcceleratorError("CUDA error: operation failed due to a previous error during capture")
 

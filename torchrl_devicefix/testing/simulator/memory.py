@@ -131,7 +131,7 @@ def _blank(device: torch.device, dtype: torch.dtype, _is_inference: bool) -> tor
     pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
     dl_tensor = pointer_of(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
     dl_device = (ctypes.c_int32 * 2).from_address(dl_tensor + ctypes.sizeof(ctypes.c_void_p))
-    dl_device[:] = (torch.utils.dlpack.DLDeviceType.kDLExtDev, slots[device].index)
+    dl_device[:] = [torch.utils.dlpack.DLDeviceType.kDLExtDev, slots[device].index]
     typed = torch.ops.aten.view.dtype.redispatch(CPU_KERNEL, torch._C._from_dlpack(capsule), dtype)
     return torch.ops.aten.as_strided.default.redispatch(CPU_KERNEL, typed, (0,), (1,))
 

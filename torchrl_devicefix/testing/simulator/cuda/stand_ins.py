@@ -61,7 +61,7 @@ def wrap_method(cls: type, name: str, call: Callable[..., Any]) -> None:
         __tracebackhide__ = True
         return call(stock, *args, **kwargs)
 
-    if stock in (allowed := torch.nn.parameter.UninitializedTensorMixin._allowed_methods):
+    if stock in (allowed := torch.nn.parameter.UninitializedTensorMixin._allowed_methods):  # type: ignore[attr-defined]
         allowed.append(method)
     setattr(cls, name, method)
 

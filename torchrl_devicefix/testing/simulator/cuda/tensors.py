@@ -30,7 +30,7 @@ _TYPE_NAMES = {
 
 def register() -> None:
     for cls, base in ((torch.Tensor, torch._C.TensorBase), (torch.UntypedStorage, torch._C.StorageBase)):
-        cls.device = _posed_device(vars(base)["device"].__get__)  # type: ignore[attr-defined]
+        cls.device = _posed_device(vars(base)["device"].__get__)  # type: ignore[assignment]
     torch.Tensor.is_cuda = property(lambda tensor: tensor.device.type == "cuda")  # type: ignore[assignment]
     methods = {
         "cuda": _cuda,
@@ -47,8 +47,8 @@ def register() -> None:
     for name, dtype in _TYPE_NAMES.items():
         setattr(torch.cuda, f"{name}Tensor", _TensorType(f"{name}Tensor", (), {"dtype": dtype, "is_cuda": True}))
     stand_ins.wrap_function(reductions, "reduce_tensor", _reduce)
-    for cls in (torch.Tensor, torch.nn.Parameter):
-        ForkingPickler.register(cls, reductions.reduce_tensor)
+    for kind in (torch.Tensor, torch.nn.Parameter):
+        ForkingPickler.register(kind, reductions.reduce_tensor)
 
 
 def reword(error: BaseException) -> None:
