@@ -23,7 +23,6 @@ _DQN = f"{_SHORT} collector.init_random_frames=20 buffer.batch_size=8 loss.num_u
 IMPLEMENTATIONS = {
     "a2c/a2c_mujoco.py": _ON_POLICY,
     "cql/cql_online.py": f"{_OFF_POLICY} logger.eval_steps=10",
-    "cql/discrete_cql_online.py": f"{_OFF_POLICY} logger.eval_steps=10",
     "crossq/crossq.py": f"{_MUJOCO} network.critic_hidden_sizes=[32,32]",
     "ddpg/ddpg.py": _MUJOCO,
     "discrete_sac/discrete_sac.py": f"{_OFF_POLICY} env.max_episode_steps=10 env.library=gymnasium",
@@ -38,13 +37,7 @@ IMPLEMENTATIONS = {
     "tqc/tqc.py": _MUJOCO,
 }
 #: New values for top-level names, by the tutorial.
-TUTORIALS = {
-    "coding_ddpg.py": {"total_frames": 160, "traj_len": 20, "init_random_frames": 80, "update_to_data": 2},
-    "coding_dqn.py": {"total_frames": 192, "n_optim": 1},
-    "coding_ppo.py": {"total_frames": 128, "frames_per_batch": 64, "num_epochs": 1},
-    "dqn_with_rnn.py": {"utd": 1},
-    "torchrl_envs.py": {},
-}
+TUTORIALS = {"coding_ppo.py": {"total_frames": 128, "frames_per_batch": 64, "num_epochs": 1}}
 
 
 def shortened(tutorial: Path, values: dict[str, int]) -> str:

@@ -33,6 +33,7 @@ def register() -> None:
         for name in names.split():
             refuse, is_class = _refusal(f"{path}.{name}"), isinstance(members.get(name), type)
             members[name] = type(name, (), {"__new__": refuse}) if is_class else refuse  # isinstance() needs a class
+    torch.cuda.nccl.is_available = lambda tensors: False  # DataParallel then does without it
     torch.Tensor.__cuda_array_interface__ = property(_share_address)  # type: ignore[assignment, method-assign]
     if torch.distributed.is_available():
         stand_ins.wrap_function(torch.distributed.distributed_c10d, "_new_process_group_helper", _new_process_group)
