@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -27,6 +28,36 @@ def devices_in_use(name: str) -> list[torch.device]:
     return [torch.device(name, index) for index in range(backend.device_count())]
 
 
+def started_devices() -> list[torch.device]:
+    """The devices of every backend that says it has been started."""
+    names = (name for name in (*IN_TREE, out_of_tree_name()) if hasattr(getattr(torch, name, None), "is_initialized"))
+    return [device for name in names for device in devices_in_use(name)]
+
+
+def devices_named(names: Collection[str]) -> list[torch.device]:
+    """Those of the named accelerators that this machine has. No backend is started."""
+    kinds = {name.partition(":")[0] for name in names} & {*IN_TREE, out_of_tree_name()}
+    counts = {kind: getattr(torch, kind).device_count() for kind in kinds if hasattr(torch, kind)}
+    return [torch.device(kind, i) for kind, count in counts.items() for i in range(count) if f"{kind}:{i}" in names]
+
+
+def start(name: str) -> None:
+    """Start a backend. Until then CUDA and XPU queue a seed, and apply it after a state that was set later."""
+    if name in ("cuda", "xpu"):
+        getattr(torch, name).init()
+
+
+@contextlib.contextmanager
+def full_float32() -> Iterator[None]:
+    """By default, cuDNN rounds the inputs of convolutions and recurrent layers to a mantissa of 10 bits."""
+    with contextlib.ExitStack() as undo:
+        backends: Any = torch.backends
+        for kernels in (backends.cudnn.conv, backends.cudnn.rnn, backends.cuda.matmul):
+            undo.callback(setattr, kernels, "fp32_precision", kernels.fp32_precision)
+            kernels.fp32_precision = "ieee"
+        yield
+
+
 def is_process_private(device: torch.device | None) -> bool:
     """Whether this is an accelerator whose memory another process cannot map."""
     return device is not None and is_accelerator(device) and device.type != "cuda"
@@ -42,9 +73,18 @@ def keeps_upload_sources(device: torch.device) -> bool:
     return device.type != "mps"
 
 
+def assigns_numbers_from_host(device: torch.device) -> bool:
+    """Whether ``tensor[index] = number`` wraps the number in a host tensor. Other backends make one on the device."""
+    return device.type == "cuda"
+
+
 def is_being_captured(tensor: torch.Tensor) -> bool:
     """Whether work on this tensor is being recorded into a graph, instead of run."""
     return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and not torch.compiler.is_compiling() and torch.cuda.is_current_stream_capturing()
 
 
 def torchrl_waits_for(device: torch.device | None, in_collectors: bool = False) -> bool:
