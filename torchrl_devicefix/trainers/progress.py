@@ -9,17 +9,18 @@ from typing import Any
 
 import torch
 from torchrl.checkpoint import GlobalRNGState
+from torchrl.collectors import BaseCollector
 from torchrl.data import ReplayBuffer
-from torchrl.envs.transforms import MultiStepTransform
 from torchrl.objectives.utils import TargetNetUpdater
 from torchrl.trainers import trainers
 
 from torchrl_devicefix.state import envelope
 from torchrl_devicefix.state.components import load_parts
-from torchrl_devicefix.state.host_copies import decode_tensordict, encode_tensordict
 from torchrl_devicefix.state.seeds import IS_ANOTHER_RUN
+from torchrl_devicefix.trainers.hooks import AddedBuffer, AddedHook, behind, buffer_of, hooks_of, is_stateful
 
-_STATEFUL_HOOKS = (TargetNetUpdater, trainers.UpdateWeights, trainers.RewardNormalizer, trainers.CountFramesLog)
+# Their states are plain in every format.
+_KNOWN_HOOKS = (TargetNetUpdater, trainers.UpdateWeights, trainers.RewardNormalizer, trainers.CountFramesLog)
 _PLAIN = (torch.Tensor, torch.device, torch.dtype, bool, int, float, str, bytes, type(None))
 
 
@@ -32,45 +33,56 @@ class Progress:
     def state_dict(self) -> dict[str, Any]:
         states = {}
         for name, part in self.parts().items():
-            state = part.state_dict()
-            if _is_plain(state):
+            try:
+                state = part.state_dict()
+                if not _is_plain(state):  # torch.load would refuse the whole file
+                    raise TypeError("it holds more than tensors and plain values")
                 states[name] = state
-            else:  # torch.load would refuse the whole file
-                warnings.warn(
-                    f"The legacy checkpoint format cannot hold the trainer's {name}. Pass checkpoint=Checkpoint().",
-                    stacklevel=2,
-                )
+            except Exception as error:  # stock torchrl would not have asked
+                reason = str(error) or type(error).__name__
+                warnings.warn(f"The checkpoint cannot hold the trainer's {name}: {reason}.", stacklevel=2)
         return envelope.stamp(parts=states)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if state:  # empty where stock torchrl wrote the checkpoint
-            parts = self.parts()
+            parts, saved = self.parts(), envelope.checked(state, "trainer", "parts")
             if getattr(collector_of(self._trainer), "__dict__", {}).get(IS_ANOTHER_RUN):
                 parts.pop("rng", None)
-            load_parts(parts, envelope.checked(state, "trainer", "parts"))
+            load_parts(parts, saved)
+            load_parts(self._parts_of_release_0_1(), saved)
 
     def parts(self) -> dict[str, Any]:
         trainer = self._trainer
-        registered = [getattr(module, "replay_buffer", module) for module in trainer._modules.values()]
-        named = {name: getattr(trainer, name, None) for name in ("greedy_module", "exploration_module")}
-        named |= {"target_net_updater": trainer.target_net_updater, "replay_buffer": trainer.replay_buffer}
-        seen = {id(part) for part in registered}
+        seen = {id(part) for part in _saved_by_stock(trainer)}
         parts = {}
-        for name, part in named.items():
-            if self._legacy and id(part) not in seen and hasattr(part, "load_state_dict"):
-                parts[name] = part
+        for name in ("greedy_module", "exploration_module", "target_net_updater", "replay_buffer"):
+            part = getattr(trainer, name, None)
+            if self._legacy and id(part) not in seen and is_stateful(part):
+                parts[name] = AddedBuffer(name, part) if name == "replay_buffer" else part
             seen.add(id(part))
+        seen.update(map(id, _inside_components(trainer)))
         counts: Counter[str] = Counter()
-        for hook in _hooks(trainer):
-            if isinstance(hook, _STATEFUL_HOOKS) and id(hook) not in seen:
+        for hook in hooks_of(trainer):
+            if id(hook) not in seen and not isinstance(hook, BaseCollector | trainers.Trainer):
                 seen.add(id(hook))
                 counts[kind := type(hook).__name__] += 1
-                parts[f"{kind}_{counts[kind]}"] = hook
-        for index, transform in enumerate(_multi_step_transforms([*registered, trainer.replay_buffer]), 1):
-            parts[f"MultiStepTransform_{index}"] = _HeldBackSteps(transform)
+                name, added = f"{kind}_{counts[kind]}", AddedBuffer if isinstance(hook, ReplayBuffer) else AddedHook
+                parts[name] = hook if isinstance(hook, _KNOWN_HOOKS) else added(name, hook)
         if self._legacy:
             parts["rng"] = GlobalRNGState()  # last, since loading another part may draw numbers
         return parts
+
+    def _parts_of_release_0_1(self) -> dict[str, Any]:
+        """It kept what the buffers' transforms hold back here, numbered through all the buffers."""
+        trainer = self._trainer
+        holders = [
+            *(getattr(module, "replay_buffer", module) for module in trainer._modules.values()),
+            trainer.replay_buffer,
+        ]
+        buffers = {id(holder): holder for holder in holders if hasattr(type(holder), "_held_back_parts")}
+        named = [pair for buffer in buffers.values() for pair in buffer._held_back_parts().items()]
+        steps = [part for name, part in named if name.startswith("MultiStepTransform")]
+        return {f"MultiStepTransform_{number}": part for number, part in enumerate(steps, 1)}
 
 
 def collector_of(trainer: Any) -> Any:
@@ -79,36 +91,20 @@ def collector_of(trainer: Any) -> Any:
     return outer.collector if hasattr(type(outer), "get_collector") and outer.collector is not None else outer
 
 
-class _HeldBackSteps:
-    """The last transitions that a buffer was given, which wait in its transform for their successors."""
-
-    def __init__(self, transform: Any) -> None:
-        self._transform = transform
-
-    def state_dict(self) -> dict[str, Any]:
-        steps = self._transform._buffer
-        return {"steps": None if steps is None else encode_tensordict(steps)}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        # A trainer writes to its buffer from the host.
-        self._transform._buffer = None if state["steps"] is None else decode_tensordict(state["steps"]).cpu()
+def _saved_by_stock(trainer: Any) -> Iterator[object]:
+    for module in trainer._modules.values():
+        yield from (module, behind(module), buffer_of(module), getattr(module, "scheduler", None))
+    yield from (trainer.collector, trainer.loss_module, trainer._checkpoint_optimizer())
 
 
-def _multi_step_transforms(components: list[Any]) -> list[MultiStepTransform]:
-    buffers = {id(component): component for component in components if isinstance(component, ReplayBuffer)}
-    transforms = [vars(buffer).get("_transform") for buffer in buffers.values()]
-    modules = [module for transform in transforms if transform is not None for module in transform.modules()]
-    return [module for module in modules if isinstance(module, MultiStepTransform)]
-
-
-def _hooks(trainer: Any) -> Iterator[object]:
-    """The objects behind the registered operations. Only ``register_module`` gets one into a checkpoint."""
-    for name, operations in vars(trainer).items():
-        if name.endswith("_ops") and isinstance(operations, list):
-            for timed, _ in operations:
-                operation = getattr(timed, "__wrapped__", timed)
-                owner = getattr(operation, "__self__", operation)
-                yield getattr(owner, "target_params_updater", owner)
+def _inside_components(trainer: Any) -> Iterator[object]:
+    """What is saved along with a component, or by the user's own ``Checkpoint``."""
+    collector = vars(collector_of(trainer))
+    for root in (trainer.loss_module, collector.get("policy"), collector.get("env")):
+        if isinstance(root, torch.nn.Module):
+            yield from root.modules()
+    if trainer.checkpoint is not None:
+        yield from trainer.checkpoint.components.values()
 
 
 def _is_plain(value: Any) -> bool:

@@ -14,6 +14,7 @@ from torch.nn.parameter import is_lazy
 
 from torchrl_devicefix.envs.transforms import frame_history, lazy_buffers
 from torchrl_devicefix.envs.transforms.frame_history import History
+from torchrl_devicefix.envs.transforms.frame_sampler import SampledCatFrames
 from torchrl_devicefix.envs.transforms.frame_tape import SlidingCatFrames
 from torchrl_devicefix.envs.transforms.rollback import Transform
 from torchrl_devicefix.swap import Fix, Upstream, adds, fix
@@ -84,7 +85,7 @@ class _StackingCatFrames(torchrl.envs.CatFrames):
         return result
 
 
-class CatFrames(_SavedCatFrames, _StackingCatFrames, SlidingCatFrames, Transform):
+class CatFrames(_SavedCatFrames, _StackingCatFrames, SampledCatFrames, SlidingCatFrames, Transform):
     """``torchrl.envs.CatFrames`` that saves, loads and copies at any time, and stacks faster."""
 
 

@@ -1,0 +1,56 @@
+"""Rows to and from the files of a dump. Mapping those would count as memory, and a full disk would be a crash."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import torch
+
+_CHUNK = 1 << 22
+
+
+def write_rows(path: str | Path, tensor: torch.Tensor, rows: int) -> None:
+    """The file is as long as the whole tensor. What lies past ``rows`` is a hole, which takes no disk space."""
+    with open(path, "wb") as file:
+        for chunk in _chunks(tensor.detach()[:rows]):
+            file.write(_bytes_of(chunk.cpu().contiguous()))
+        file.truncate(tensor.numel() * tensor.itemsize)
+
+
+def opened(mapped: Any) -> BinaryIO:
+    return open(mapped.filename, "rb")
+
+
+def read_rows(file: BinaryIO, saved: torch.Tensor, start: int, out: torch.Tensor) -> None:
+    """Fill ``out`` with the rows from ``start`` on. ``saved`` gives the shape and the type of the file's tensor."""
+    file.seek(start * math.prod(saved.shape[1:]) * saved.itemsize)
+    for chunk in _chunks(out.detach()):
+        direct = chunk.is_cpu and chunk.is_contiguous() and chunk.dtype == saved.dtype
+        staged = chunk if direct else torch.empty(chunk.shape, dtype=saved.dtype, device="cpu")
+        if file.readinto(_bytes_of(staged)) != staged.numel() * staged.itemsize:  # type: ignore[attr-defined]
+            raise ValueError(f"The replay buffer's dump is truncated: {file.name} is too short.")
+        if not direct:
+            chunk.copy_(staged)
+
+
+def check_size(path: Path, shape: Any, dtype: torch.dtype) -> None:
+    """Mapping a short file would fill it up with zeros, and tensordict skips one that is missing."""
+    needed, size = math.prod(shape) * dtype.itemsize, path.stat().st_size if path.exists() else 0
+    if size < needed:
+        raise ValueError(f"The replay buffer's dump is truncated: {path} has {size} of {needed} bytes.")
+
+
+def dtype_named(name: str) -> torch.dtype:
+    return getattr(torch, name.removeprefix("torch."))
+
+
+def _chunks(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+    if tensor.numel():
+        yield from tensor.split(max(1, _CHUNK // (tensor[0].numel() * tensor.itemsize)))
+
+
+def _bytes_of(tensor: torch.Tensor) -> Any:
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy().data
