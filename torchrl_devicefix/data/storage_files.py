@@ -11,7 +11,7 @@ from tensordict import MemoryMappedTensor, TensorDict, is_tensor_collection
 from tensordict.utils import _encode_key_for_filesystem
 from torch.utils._pytree import tree_leaves, tree_map_with_path, tree_structure, tree_unflatten
 from torchrl import data
-from torchrl.data.replay_buffers.utils import SINGLE_TENSOR_BUFFER_NAME, _path2str
+from torchrl.data.replay_buffers.utils import SINGLE_TENSOR_BUFFER_NAME
 
 from torchrl_devicefix.data import plain, raw_files, storages, tables
 from torchrl_devicefix.data.layout import STATE, is_within_buffer
@@ -123,11 +123,11 @@ def _load_as_items(storage: Any, path: Path) -> None:
 
 
 def _unmapped(item: Any) -> Any:
-    return {key: _unmapped(value) for key, value in item.items()} if is_tensor_collection(item) else item.clone()
+    return {key: _unmapped(value) for key, value in item.items()} if hasattr(item, "items") else item.clone()
 
 
 def _write_pytree(table: Any, rows: int, path: Path) -> dict[str, Any]:
-    names = tree_map_with_path(lambda key, _: _path2str(key), table)
+    names = tree_map_with_path(lambda key, _: _file_name(key), table)
     metadata = {}
     for name, tensor in zip(tree_leaves(names), tree_leaves(table), strict=True):
         (file := path / f"{name}.memmap").parent.mkdir(parents=True, exist_ok=True)
@@ -135,6 +135,11 @@ def _write_pytree(table: Any, rows: int, path: Path) -> dict[str, Any]:
         metadata[name.replace("/", ".")] = {"dtype": str(tensor.dtype), "shape": list(tensor.shape)}
     torch.save(plain.encode(names), path / _STRUCTURE)
     return metadata
+
+
+def _file_name(key: tuple[Any, ...]) -> str:
+    """As torchrl names it. A step of the path has one field: a key, an index or an attribute's name."""
+    return "/".join(str(*vars(step).values()) for step in key) or SINGLE_TENSOR_BUFFER_NAME
 
 
 def _metadata(path: Path) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from torchrl.data import LazyMemmapStorage
 from torchrl_devicefix.data import raw_files
 from torchrl_devicefix.data.layout import Layout, layout_of
 from torchrl_devicefix.state.components import guard_attributes, guard_contents
-from torchrl_devicefix.state.transaction import at_end, on_failure, on_success, transaction
+from torchrl_devicefix.state.transaction import on_failure, on_success, transaction
 from torchrl_devicefix.swap.steering import shadowed
 
 Key = tuple[Any, ...]
@@ -99,7 +99,7 @@ def _prepare(storage: Any, table: Any, length: int, layout: Layout, in_files: bo
         _allocate(storage, pick(table, 0))
     pairs = list(_paired(storage._storage, table, rows))
     files = contextlib.ExitStack()
-    at_end(files.close)
+    on_failure(files.close)
     # Opened now, because an archive's files are deleted before an outer transaction ends.
     sources = [
         files.enter_context(raw_files.opened(saved)) if in_files and saved.numel() else None for _, saved in pairs

@@ -1,4 +1,4 @@
-"""The state of the writer that keeps the best entries."""
+"""The state of writers."""
 
 from __future__ import annotations
 
@@ -17,6 +17,16 @@ from torchrl_devicefix.swap.steering import shadowed
 
 _RANKS = "_current_top_values"
 _NOT_RANKED = "The saved replay buffer has no ranks, which a TensorDictMaxValueWriter needs."
+
+
+class SavedRoundRobinWriter(data.RoundRobinWriter):
+    @fix(STATE)
+    def loads(self, upstream: Upstream, path: str | Path) -> None:
+        metadata = json.loads((Path(path) / "metadata.json").read_text())
+        if shape := metadata.get("generation_shape"):
+            dtype = raw_files.dtype_named(metadata["generation_dtype"])
+            raw_files.check_size(Path(path) / "generation.memmap", shape, dtype)
+        upstream(path)
 
 
 class SavedMaxValueWriter(data.TensorDictMaxValueWriter):

@@ -17,7 +17,7 @@ FIX = Fix(
     remedy="It draws them too, with the stacks that the env gave.",
 )
 
-# On the sampler: the key that ends an episode for the transform, and whether it pads with the first frame.
+# On the sampler: the key that ends an episode for the transform.
 _STACKING = "_stacks_frames"
 
 
@@ -26,7 +26,7 @@ class SampledCatFrames(torchrl.envs.CatFrames):
     def make_rb_transform_and_sampler(self, upstream: Upstream, batch_size: int, **sampler_kwargs: Any) -> Any:
         transform, sampler = upstream(batch_size, **sampler_kwargs)
         if not self.future and not any(sampler.span):
-            vars(sampler)[_STACKING] = ("next", self.done_key), self.padding == "same" and self.mask_key is None
+            vars(sampler)[_STACKING] = ("next", self.done_key)
         return transform, sampler
 
 
@@ -46,11 +46,11 @@ class FirstSteps(SliceSampler):
         if _STACKING not in vars(self):
             return upstream(lengths, starts, stops, frames, count, *args, **kwargs)
         storage, device = kwargs["storage"], lengths.device
-        (done_key, repeats_first), rows = vars(self)[_STACKING], storage[:]
+        done_key, rows = vars(self)[_STACKING], storage[:]
         done = _flags(rows.get(done_key), storage.ndim).to(device)
         # Rows that end an episode stand in for the missing ones, so that the transform pads as the env did.
         ends = stops[done[stops.unbind(-1)]]
-        whole = _begins_an_episode(self, storage, rows, starts, done) & (len(ends) > 0 or repeats_first)
+        whole = _begins_an_episode(self, storage, rows, starts, done) & (len(ends) > 0)
         skipped = torch.where(whole, 0, frames - 1)
         drawable = (lengths > skipped).nonzero()[:, 0]
         if not len(drawable):
@@ -62,7 +62,7 @@ class FirstSteps(SliceSampler):
         )
         offsets = last[:, None] + torch.arange(1 - frames, 1, device=device)
         index = starts[chosen, None].repeat(1, frames, 1)
-        index[..., 0] = (index[..., 0] + offsets.clamp_min(0)) % len(done)
+        index[..., 0] = (index[..., 0] + offsets) % len(done)
         if len(ends):
             index = torch.where(offsets[..., None] < 0, ends[0], index)
         return self._finalize_index(
