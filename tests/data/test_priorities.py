@@ -10,7 +10,7 @@ from torchrl import data
 from torchrl.data.replay_buffers.samplers import prioritized
 
 import torchrl_devicefix
-from tests.data.builders import KINDS, advance, filled, steps
+from tests.data.builders import KINDS, advance, by_dumps, by_state_dict, filled, steps
 from torchrl_devicefix.data.trees import MinTree, SumTree
 
 IS_COMPILED = prioritized.SumSegmentTreeFp32 is not None
@@ -59,7 +59,18 @@ def test_the_trees_equal_ones_that_are_built_whole(size, dtype, counts, seed):
 
 def test_a_slot_beyond_the_tree_is_refused():
     with pytest.raises(IndexError):
-        SumTree(5, np.float32)[torch.tensor([1, 5])] = 1.0
+        SumTree(5, np.float32)[torch.tensor([1, 8])] = 1.0
+
+
+@pytest.mark.parametrize("save", [by_state_dict, by_dumps])
+def test_a_storage_that_rounds_its_size_up_past_the_samplers(save, tmp_path):
+    def make():
+        storage = data.LazyTensorStorage(9, ndim=2)
+        return data.TensorDictPrioritizedReplayBuffer(alpha=1, beta=1, storage=storage, batch_size=50)
+
+    (saved := make()).extend(torch.stack([steps(0), steps(5)]))
+    save(saved, tmp_path)(loaded := make())
+    assert loaded.sampler._sum_tree[9] == 1
 
 
 @pytest.mark.skipif(IS_COMPILED, reason="needs a torch for which torchrl's trees do not import")

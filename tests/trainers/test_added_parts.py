@@ -8,7 +8,7 @@ from torchrl import data
 from torchrl.envs.transforms import MultiStepTransform
 from torchrl.trainers import TrainerHookBase
 
-from tests.trainers.builders import algorithm_trainer, plain_trainer, replay_buffer
+from tests.trainers.builders import algorithm_trainer, make_env, plain_trainer, replay_buffer
 from tests.trainers.test_resume import check_resumes, in_formats, options  # noqa: F401
 from torchrl_devicefix.state.host_copies import encode_tensordict
 
@@ -58,7 +58,7 @@ def test_a_hook_keeps_its_functions_and_its_device(accelerator):
     saved, loaded, hooks = plain_trainer(8), plain_trainer(), [Counter(), Counter()]
     for trainer, hook in zip((saved, loaded), hooks, strict=True):
         trainer.register_op("post_steps", hook)
-    saved.train()
+    hooks[0]()
     hooks[1].calls, hooks[1].weigh = torch.zeros((), device=accelerator), lambda: 10
     loaded.load_state_dict(saved.state_dict())
     hooks[1]()
@@ -95,19 +95,19 @@ def test_the_file_does_not_grow_with_unused_capacity(options, tmp_path):
 
 
 def test_a_buffer_that_does_not_fit_stays_as_it_is_and_the_run_goes_on():
-    (saved := algorithm_trainer("DQN")).train()
+    (saved := algorithm_trainer("DQN")).replay_buffer.extend(make_env().rollout(16, break_when_any_done=False))
     buffer = data.TensorDictReplayBuffer(storage=data.LazyTensorStorage(10), batch_size=4)
     resumed = algorithm_trainer("DQN", 24, replay_buffer=buffer)
     with pytest.warns(UserWarning, match="replay_buffer stays as it is.*holds 16 rows"):
         resumed.load_state_dict(saved.state_dict())
     resumed.train()
-    assert len(buffer) == 8
+    assert len(buffer) == 10
 
 
 def test_the_held_back_steps_that_release_0_1_kept_in_the_trainers_state():
     transforms = [MultiStepTransform(2, 0.9) for _ in range(2)]
     saved, resumed = (plain_trainer(8, buffer=replay_buffer(transform=transform)) for transform in transforms)
-    saved.train()
+    saved._modules["replay_buffer"].extend(make_env().rollout(4))
     state = saved.state_dict()
     del state["replay_buffer"]["replay_buffer"]["devicefix"]
     state["devicefix"]["version"] = 1

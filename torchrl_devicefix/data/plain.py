@@ -57,7 +57,7 @@ def decode(code: Any, place: Place | None = None) -> Any:
 
     match code:
         case ["tensor", tensor, device]:
-            return tensor.to(place(named(device)), copy=True) if place else tensor
+            return _copy(tensor, place(named(device))) if place else tensor
         case ["shared", data, batch_size]:
             return NonTensorData(inner(data), batch_size=batch_size)
         case ["values", rows, dim]:
@@ -87,7 +87,7 @@ def decode(code: Any, place: Place | None = None) -> Any:
 
 
 def on_host(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().to("cpu", copy=True)
+    return _copy(tensor, torch.device("cpu"))
 
 
 def usable(device: torch.device) -> torch.device:
@@ -109,6 +109,10 @@ def named(device: str) -> torch.device:
         return torch.device(device)
     except RuntimeError:  # a backend that this process has not registered
         return torch.device("cpu")
+
+
+def _copy(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    return tensor.detach().to(device, copy=True).requires_grad_(tensor.requires_grad)
 
 
 def _find_class(module: str, name: str) -> Any:

@@ -44,8 +44,10 @@ class SavedPriorities(data.PrioritizedSampler):
     @fix(STATE)
     def dumps(self, upstream: Upstream, path: str | Path) -> None:
         (path := Path(path)).mkdir(exist_ok=True)
-        for name, file in _FILES.items():
-            raw_files.write_rows(path / file, _leaves(getattr(self, name)).double(), self._max_capacity)
+        leaves = [_leaves(getattr(self, name)) for name in _FILES]
+        count = max(self._max_capacity, _count_written(*leaves))  # a tree has slots past its size, which may be in use
+        for file, values in zip(_FILES.values(), leaves, strict=True):
+            raw_files.write_rows(path / file, values[:count].double(), count)
         metadata: dict[str, Any] = {name: float(getattr(self, name)) for name in (*_SETTINGS, "_max_capacity")}
         metadata["_max_priority"] = [None if part is None else float(part) for part in self._max_priority]
         metadata["_max_priority_dtype"] = str(getattr(self._max_priority[0], "dtype", torch.float32))
@@ -56,7 +58,7 @@ class SavedPriorities(data.PrioritizedSampler):
         state = json.loads((Path(path) / _METADATA).read_text())
         for name, file in _FILES.items():
             raw_files.check_size(Path(path) / file, [int(state["_max_capacity"])], torch.float64)
-            state[name] = torch.from_numpy(np.fromfile(Path(path) / file, count=int(state["_max_capacity"])))
+            state[name] = torch.from_numpy(np.fromfile(Path(path) / file))
         value, slot = state["_max_priority"]
         if value is not None:
             dtype = raw_files.dtype_named(state.get("_max_priority_dtype", str(self.dtype)))
@@ -74,9 +76,9 @@ def _plant(sampler: Any, sums: torch.Tensor, minima: torch.Tensor) -> None:
     """Give the sampler new trees of its own kind, size and device, with these leaves."""
     if sums.ndim != 1 or sums.shape != minima.shape:
         raise ValueError("The sampler's state is damaged: its two trees differ in size.")
-    if (count := _count_written(sums, minima)) > sampler._max_capacity:
-        raise ValueError(f"The saved sampler has {count} priorities, and this one room for {sampler._max_capacity}.")
     data.PrioritizedSampler._init(sampler)
+    if (count := _count_written(sums, minima)) > sampler._sum_tree.capacity:
+        raise ValueError(f"The saved sampler has {count} priorities, and this one room for {sampler._max_capacity}.")
     slots = _is_written(sums, minima).nonzero()[:, 0]
     for name, values in zip(_FILES, (sums, minima), strict=True):
         tree = getattr(sampler, name)
@@ -89,7 +91,7 @@ def _plant(sampler: Any, sums: torch.Tensor, minima: torch.Tensor) -> None:
 def _leaves(tree: Any) -> torch.Tensor:
     """Stock torchrl's state dict holds the trees themselves."""
     if not isinstance(tree, torch.Tensor):
-        tree = tree[torch.arange(tree.size, device=getattr(tree, "device", "cpu"))]
+        tree = tree[torch.arange(tree.capacity, device=getattr(tree, "device", "cpu"))]
     return tree.cpu()
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 from pathlib import Path
 from typing import Any
@@ -139,7 +140,7 @@ def _write_pytree(table: Any, rows: int, path: Path) -> dict[str, Any]:
 
 def _file_name(key: tuple[Any, ...]) -> str:
     """As torchrl names it. A step of the path has one field: a key, an index or an attribute's name."""
-    return "/".join(str(*vars(step).values()) for step in key) or SINGLE_TENSOR_BUFFER_NAME
+    return "/".join(str(*dataclasses.astuple(step)) for step in key) or SINGLE_TENSOR_BUFFER_NAME
 
 
 def _metadata(path: Path) -> dict[str, Any]:

@@ -27,7 +27,7 @@ class SegmentTree:
 
     def _make_views(self) -> None:
         nodes = self._nodes
-        self._leaves = nodes[self.capacity : self.capacity + self.size]
+        self._leaves = nodes[self.capacity :]  # a storage with ndim > 1 may round its size up past the sampler's
         self._left, self._right = nodes[0::2], nodes[1::2]
         self._pairs = nodes.view(np.result_type(nodes.dtype, np.complex64))  # one lookup fetches both children
         widths = [1 << level for level in reversed(range(self._depth))]
@@ -51,10 +51,10 @@ class SegmentTree:
         self._leaves[slots] = values  # of a slot that comes twice, the last value stays
         nodes, pairs, combine = self._nodes, self._pairs, self.combine
         if len(slots) == 1:
-            return self._mend_one(int(slots[0]) % self.size + self.capacity)
+            return self._mend_one(int(slots[0]) % self.capacity + self.capacity)
         wide = max(0, self._depth - max(_NARROW, 8 * len(slots)).bit_length())
         if wide:
-            for parents in (slots % self.size + self.capacity) >> np.arange(1, wide + 1)[:, None]:
+            for parents in (slots % self.capacity + self.capacity) >> np.arange(1, wide + 1)[:, None]:
                 children = pairs.take(parents)
                 nodes[parents] = combine(children.real, children.imag)
         for level in self._levels[wide:]:
