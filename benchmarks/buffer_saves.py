@@ -63,6 +63,8 @@ def operations(buffer: TensorDictReplayBuffer, path: Path) -> Iterator[tuple[str
     yield "Checkpoint.save", lambda: Checkpoint(buffer=buffer).save(path), False
     yield "Checkpoint.load, used buffer", lambda: Checkpoint(buffer=buffer).load(path), False
     shutil.rmtree(path)
+    state = buffer.state_dict()
+    yield "load_state_dict, new buffer", lambda: new_buffer(rows).load_state_dict(state), True
 
 
 def main() -> None:

@@ -1,5 +1,6 @@
 """One small buffer of every kind, and the ways to carry its state to another."""
 
+import functools
 import io
 from collections import namedtuple
 
@@ -39,6 +40,10 @@ def steps(start, count=BATCH):
 def with_goals(start):
     batch = steps(start)
     return batch.update({"desired_goal": batch["observation"] * 0, "achieved_goal": batch["observation"] + 0})
+
+
+def transitions(start):
+    return Transition(steps(start)["step"], "label", batch_size=[BATCH])
 
 
 def with_text(start):
@@ -83,7 +88,7 @@ KINDS = {
         kind=PLAIN,
         batches=lambda at: {"a": (steps(at)["step"],), 3: Pair(steps(at)["step"], steps(at)["step"].bfloat16())},
     ),
-    "tensorclass": of(kind=PLAIN, batches=lambda at: Transition(steps(at)["step"], "label", batch_size=[BATCH])),
+    "tensorclass": of(kind=PLAIN, batches=transitions),
     "text": of(batches=with_text),
     "ragged": of(batches=ragged),
     "list": of(data.ListStorage),
@@ -128,6 +133,9 @@ KINDS = {
         kind=data.HERReplayBuffer, batches=with_goals, reward_fn=lambda _: lambda td: td["desired_goal"] + 0
     ),
     "rate limited": of(kind=data.RateLimitedReplayBuffer, samples_per_insert=100),
+    "remote": of(kind=data.RemoteTensorDictReplayBuffer, transform=lambda _: MultiStepTransform(2, 0.9)),
+    "consolidated": of(functools.partial(data.LazyTensorStorage, consolidated=True)),
+    "memmap tensorclass": of(data.LazyMemmapStorage, PLAIN, transitions),
     "ensemble": ensemble,
 }
 

@@ -115,6 +115,14 @@ def test_a_damaged_dump_raises_and_changes_nothing(name, damage, tmp_path):
     assert advance(buffer, KINDS[name].batches, 15, 1) == advance(twin, KINDS[name].batches, 15, 1)
 
 
+def test_what_a_kill_or_the_user_left_beside_a_dump_is_not_read(tmp_path):
+    filled().dumps(tmp_path)
+    expected = loaded("uniform", tmp_path)
+    (tmp_path / ".dump-writing").mkdir()
+    (tmp_path / ".dump-writing" / "meta.json").write_text('{"step": {"sha')
+    assert loaded("uniform", tmp_path) == expected
+
+
 def test_a_folder_that_is_no_dump(tmp_path):
     with pytest.raises(FileNotFoundError, match="not the dump of a replay buffer"):
         filled().loads(tmp_path)

@@ -1,4 +1,6 @@
+import contextlib
 import copy
+import itertools
 import pickle
 
 import numpy as np
@@ -11,6 +13,7 @@ from torchrl.data.replay_buffers.samplers import prioritized
 
 import torchrl_devicefix
 from tests.data.builders import KINDS, advance, by_dumps, by_state_dict, filled, steps
+from tests.stock import stock_torchrl
 from torchrl_devicefix.data.trees import MinTree, SumTree
 
 IS_COMPILED = prioritized.SumSegmentTreeFp32 is not None
@@ -88,6 +91,16 @@ def test_the_trees_draw_what_the_compiled_ones_do(name):
     compiled, ours = KINDS[name](), KINDS[name]()
     ours.sampler._sum_tree, ours.sampler._min_tree = SumTree(12, np.float32), MinTree(12, np.float32)
     assert advance(ours, steps, 0, 9) == advance(compiled, steps, 0, 9)
+
+
+@pytest.mark.skipif(not IS_COMPILED, reason="needs torchrl's compiled trees")
+def test_stock_and_the_plugin_read_each_others_dumps(tmp_path):
+    for saving, loading in itertools.permutations((stock_torchrl, contextlib.nullcontext)):
+        with saving():
+            load = by_dumps(saved := filled("prioritized", 2), tmp_path)
+        with loading():
+            load(buffer := KINDS["prioritized"]())
+        assert advance(buffer, steps, 10, 2) == advance(saved, steps, 10, 2)
 
 
 def test_a_state_that_holds_trees_as_stocks_does():

@@ -1,5 +1,7 @@
 """A load keeps what the loading buffer was given, and changes nothing if it fails."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from torchrl import data
@@ -130,11 +132,37 @@ def test_a_later_failure_undoes_the_load(name, rounds, tmp_path):
     assert advance(buffer, KINDS[name].batches, 15, 1) == advance(twin, KINDS[name].batches, 15, 1)
 
 
+class OwnFormat(data.TensorStorageCheckpointer):
+    def loads(self, storage, path):
+        storage._storage["step"].zero_()
+
+
+@pytest.mark.parametrize("checkpointer", [data.FlatStorageCheckpointer, OwnFormat])
+def test_rows_that_other_code_has_overwritten_come_back(checkpointer, tmp_path):
+    saved, buffer = (data.ReplayBuffer(storage=data.LazyTensorStorage(5), checkpointer=checkpointer()) for _ in "ab")
+    saved.extend(steps(500))
+    buffer.extend(steps(0))
+    saved.dumps(tmp_path)
+    with pytest.raises(ZeroDivisionError), transaction():
+        buffer.loads(tmp_path)
+        assert held(buffer) != list(range(5))
+        raise ZeroDivisionError
+    assert flat(buffer[:]) == flat(steps(0))
+
+
 def test_an_archive_that_is_gone_before_the_transaction_ends(tmp_path):
     load, buffer = by_archive(saved := filled(), tmp_path), filled(start=500)
     with transaction():
         load(buffer)
     assert flat(buffer[:]) == flat(saved[:])
+
+
+def test_a_load_wakes_a_thread_that_waits_for_data():
+    buffer, state = KINDS["uniform"](), filled().state_dict()
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(buffer.sample, wait=True, timeout=20)
+        buffer.load_state_dict(state)
+        assert set(waiting.result()["step"].tolist()) <= set(range(3, 15))
 
 
 def test_a_state_that_is_incomplete_or_no_state():

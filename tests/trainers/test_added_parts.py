@@ -104,6 +104,14 @@ def test_a_buffer_that_does_not_fit_stays_as_it_is_and_the_run_goes_on():
     assert len(buffer) == 10
 
 
+def test_a_buffer_that_no_longer_prefetches():
+    saved, resumed = (algorithm_trainer("DQN", replay_buffer=replay_buffer(prefetch=count)) for count in (2, None))
+    saved.replay_buffer.extend(make_env().rollout(4))
+    saved.replay_buffer.sample()
+    resumed.load_state_dict(saved.state_dict())
+    assert len(resumed.replay_buffer) == len(saved.replay_buffer) > 0
+
+
 def test_the_held_back_steps_that_release_0_1_kept_in_the_trainers_state():
     transforms = [MultiStepTransform(2, 0.9) for _ in range(2)]
     saved, resumed = (plain_trainer(8, buffer=replay_buffer(transform=transform)) for transform in transforms)

@@ -87,9 +87,11 @@ class SavedBuffer(data.ReplayBuffer):
         def load_queue(folder: Path) -> Any:
             return prefetched.queue_for(self, type(self)._load_prefetch_state(self, folder), record)
 
-        file, generators = folder / _RECORD, []
+        file = folder / _RECORD
+        generators: list[torch.Generator] = []
         record = _checked(torch.load(file, map_location="cpu", weights_only=False) if file.exists() else None)
-        storage_files.check_files(folder)
+        for part in ("sampler", "rng_state"):
+            storage_files.check_files(folder / part)
         with _loading(self, record, cursor):
             with shadowed(self, _load_prefetch_state=load_queue, set_rng=generators.append):
                 upstream(path)
@@ -108,19 +110,20 @@ class SavedBuffer(data.ReplayBuffer):
 
 
 @contextlib.contextmanager
-def _at_rest(buffer: Any) -> Iterator[None]:
+def _at_rest(buffer: Any, notifies: bool = False) -> Iterator[None]:
     """No other thread samples or writes. Prefetching ones need the replay lock, so they finish first."""
-    buffer._init()
+    _ = buffer.storage  # builds one that was made with delayed_init
     with buffer._futures_lock:
         buffer.synchronize()
-        with buffer._replay_lock:
+        # A thread that waits for data takes these two in this order.
+        with buffer._readiness_condition if notifies else contextlib.nullcontext(), buffer._replay_lock:
             yield
 
 
 def _record(buffer: Any, queue: Any) -> dict[str, Any]:
     members = {"/".join(member.path): member.state_dict() for member in members_of(buffer)}
     device = str(prefetched.device_of(buffer._storage))
-    return envelope.stamp(members=members, queue=queue, device=device)
+    return envelope.stamp(members=members, queue=queue, device=device, compact=held_rows_only.get())
 
 
 def _checked(record: Any) -> Mapping[str, Any]:
@@ -132,7 +135,7 @@ def _checked(record: Any) -> Mapping[str, Any]:
 @contextlib.contextmanager
 def _loading(buffer: Any, record: Mapping[str, Any], cursor: Callable[[tuple[str, ...]], int | None]) -> Iterator[None]:
     """Around upstream's load, which takes over the saved buffer's settings and cannot be undone."""
-    with _at_rest(buffer), transaction():
+    with _at_rest(buffer, notifies=True), transaction():
         members = list(members_of(buffer))
         saved = record.get("members") or {"/".join(member.path): {} for member in members}
         if len(saved) != len(members):

@@ -23,7 +23,7 @@ class WaitingSteps(MultiStepTransform):
     @fix(STATE)
     def _append_tensordict(self, upstream: Upstream, data: TensorDictBase) -> TensorDictBase:
         """Only the next write shows on which devices the loaded steps are needed."""
-        if vars(self).pop(_FROM_A_LOAD, False) and self._buffer is not None:
+        if self.__dict__.pop(_FROM_A_LOAD, False) and self._buffer is not None:
             steps = self._buffer.clear_device_()
             for key, leaf in data.items(True, True):
                 if isinstance(leaf, torch.Tensor) and steps.get(key, None) is not None:

@@ -6,7 +6,8 @@ import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from tensordict import TensorDict
+import torch
+from tensordict import TensorDict, TensorDictBase
 from torchrl import data
 
 from torchrl_devicefix.data import held_back, samplers
@@ -28,7 +29,7 @@ class Member:
 
     def state_dict(self) -> dict[str, Any]:
         """What torchrl's own state leaves out."""
-        state = {"held_back": save_parts(held_back.parts_of(self.buffer._transform))}
+        state: dict[str, Any] = {"held_back": save_parts(held_back.parts_of(self.buffer._transform))}
         if self.path:
             state["transform"] = copy_state(self.buffer._transform.state_dict())
         if isinstance(self.storage, data.StorageEnsemble):
@@ -78,7 +79,8 @@ class Member:
         for part in filter(lambda part: part is not None, (self.buffer, self.sampler, self.writer, self._beside)):
             guard_contents(vars(part))
             for value in vars(part).values():
-                guard_contents(value)
+                if part is not self.buffer or not isinstance(value, TensorDictBase | torch.Tensor):  # as in a data set
+                    guard_contents(value)
         if not isinstance(self.storage, data.TensorStorage | data.ListStorage | data.StorageEnsemble):
             guard(self.storage)
         guard_contents(vars(self.storage))

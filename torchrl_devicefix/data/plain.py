@@ -12,7 +12,7 @@ from tensordict import LazyStackedTensorDict, NonTensorData, NonTensorStack, Ten
 from torchrl_devicefix.state import codec
 
 Place = Callable[[torch.device], torch.device]
-_SCALARS = (type(None), bool, int, float, str)
+SCALARS = (type(None), bool, int, float, str)
 
 
 def encode(value: Any, leaf: Callable[[torch.Tensor], torch.Tensor] = torch.Tensor.detach) -> Any:
@@ -21,7 +21,7 @@ def encode(value: Any, leaf: Callable[[torch.Tensor], torch.Tensor] = torch.Tens
     def inner(item: Any) -> Any:
         return encode(item, leaf)
 
-    if type(value) in _SCALARS:
+    if type(value) in SCALARS:
         return value
     if isinstance(value, torch.Tensor):
         return ["tensor", leaf(value), str(value.device)]
@@ -81,7 +81,7 @@ def decode(code: Any, place: Place | None = None) -> Any:
             return codec.loads(data)
         case ["object", value]:
             return value
-    if type(code) not in _SCALARS:
+    if type(code) not in SCALARS:
         raise ValueError(f"The replay buffer's state is damaged: it holds an unknown {type(code).__name__}.")
     return code
 

@@ -32,6 +32,8 @@ def queue_for(buffer: Any, prefetch_state: Any, record: Mapping[str, Any]) -> An
     queue = prefetch_state["queue"]
     if record.get("queue") is not None:
         queue = plain.decode(record["queue"], plain.usable)
+    if record.get("compact"):  # stock would not have loaded this buffer at all, let alone refused it
+        queue = queue[: buffer._prefetch_cap]
     fits = len(queue) <= buffer._prefetch_cap and isinstance(prefetch_state.get("capacity"), int)
     return {**prefetch_state, "queue": queue, **({"capacity": buffer._prefetch_cap} if fits else {})}
 

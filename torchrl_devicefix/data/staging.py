@@ -29,8 +29,7 @@ class StagedDumps(data.ReplayBuffer):
     @fix(FIX)
     def dumps(self, upstream: Upstream, path: str | Path) -> None:
         folder = Path(path).absolute()
-        self._init()
-        if lives_in(self._storage, folder / "storage"):  # the rows are those of the dump, and change with it
+        if lives_in(self.storage, folder / "storage"):  # the rows are those of the dump, and change with it
             return upstream(path)
         folder.mkdir(exist_ok=True)
         _move_up(folder)

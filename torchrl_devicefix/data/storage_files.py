@@ -62,6 +62,15 @@ class TensorFiles(data.TensorStorageCheckpointer):
             return upstream(storage, path)
 
 
+class OtherFormats(data.TensorStorage):
+    @fix(STATE)
+    def loads(self, upstream: Upstream, path: str | Path) -> None:
+        with transaction():
+            if type(self.checkpointer).loads is not data.TensorStorageCheckpointer.loads:  # HDF5, or the user's own
+                tables.guard_rows(self)
+            upstream(path)
+
+
 class ListFiles(data.ListStorageCheckpointer):
     @fix(STATE)
     def dumps(upstream: Upstream, storage: Any, path: str | Path) -> None:  # type: ignore[misc]
@@ -89,8 +98,6 @@ class CompressedFiles(data.CompressedListStorageCheckpointer):
         with transaction():
             guard_attributes(storage, "_storage", "_metadata")
             upstream(storage, path)
-            # Copies, because the next dump replaces the files.
-            storage._storage = [_unmapped(item) for item in storage._storage]
             return storages.settle_compressed(storage)
 
 
@@ -121,10 +128,6 @@ def _load_as_items(storage: Any, path: Path) -> None:
     else:
         check_files(path)
         storages.load_rows_as_items(storage, *_mapped_table(path))
-
-
-def _unmapped(item: Any) -> Any:
-    return {key: _unmapped(value) for key, value in item.items()} if hasattr(item, "items") else item.clone()
 
 
 def _write_pytree(table: Any, rows: int, path: Path) -> dict[str, Any]:

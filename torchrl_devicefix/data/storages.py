@@ -31,19 +31,27 @@ def _table_state(self: Any, upstream: Upstream) -> dict[str, Any]:
     if held_rows_only.get():
         rows = tables.held_rows(self)
         return {**bare, KEY: envelope.stamp(table=rows and plain.encode(tables.pick(table, slice(rows)), _alone))}
-    if plain.fits_a_state_dict(table):
+    try:
         state = upstream()
-    else:
-        is_pytree = not is_tensor_collection(table)
-        state = bare if is_within_buffer() and (is_pytree or _has_ragged_keys(table)) else upstream()
-        state[KEY] = envelope.stamp(table=plain.encode(table))
+    except (TypeError, RuntimeError):  # a pytree, or a stack of tensordicts that differ
+        if not is_within_buffer():
+            raise
+        state = bare
+    keep: Any = torch.Tensor.detach
+    if is_tensor_collection(table) and table.is_consolidated():  # torch.save refuses tensors of two types in one block
+        keep = _alone
+        state["_storage"].update({key: keep(value) for key, value in state["_storage"].items()})
+    if not plain.fits_a_state_dict(table):
+        state[KEY] = envelope.stamp(table=plain.encode(table, keep))
     if isinstance(state["_storage"], torch.Tensor):
         state["_storage"] = state["_storage"].detach()  # a memory-mapped one would be saved as its file's name
     return without_devices(state) if is_accelerator(getattr(table, "device", None)) else state
 
 
 def _load_table_state(self: Any, upstream: Upstream, state_dict: Mapping[str, Any]) -> None:
-    if self._storage is not None and not tables.is_regular(self._storage):
+    own = self._storage
+    # Stock's state dict holds a lazy stack as if it were dense.
+    if own is not None and (not tables.is_regular(own) or (KEY not in state_dict and tables.has_lazy_stack(own))):
         with transaction():
             tables.guard_rows(self)
             return upstream(state_dict)
@@ -88,6 +96,7 @@ class SavedCompressedStorage(data.CompressedListStorage):
     @fix(STATE)
     def state_dict(self, upstream: Upstream) -> dict[str, Any]:
         state = {name: list(entries) for name, entries in upstream().items()}
+        state["_storage"] = tree_map(lambda item: item.detach() if torch.is_tensor(item) else item, state["_storage"])
         others = {}
         for slot, (item, about) in enumerate(zip(state["_storage"], state["_metadata"], strict=True)):
             kinds = {part["type"] for part in (about, *about.get("fields", {}).values())} if about else set()
@@ -127,10 +136,12 @@ def load_items(storage: Any, items: list[Any]) -> None:
         return tables.load_table(storage, _flip_list(items) if items else None, len(items))
     with transaction():
         guard_attributes(storage, "_storage", "_metadata")
-        items = _in_order(storage, items)
-        storage._empty()
-        for slot, item in enumerate(items):
-            storage._set_item(slot, storage._to_device(item))
+        items = [storage._to_device(item) for item in _in_order(storage, items)]
+        if isinstance(storage, data.CompressedListStorage):
+            pairs = [storage._compress_item(item) for item in items]
+            items, storage._metadata = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
+        storage._storage = items
+        storage._bump_mutation_revision()
     return None
 
 
@@ -190,7 +201,8 @@ def _stand_in(item: Any) -> Any:
         return item
     if is_tensor_collection(item):
         return None if _has_ragged_keys(item) else without_devices(item.state_dict())
-    return item if isinstance(item, dict) and all(map(torch.is_tensor, item.values())) else None
+    is_plain = all(map(torch.is_tensor, item.values())) if isinstance(item, dict) else type(item) in plain.SCALARS
+    return item if is_plain else None
 
 
 def _has_ragged_keys(table: Any) -> bool:

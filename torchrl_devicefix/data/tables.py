@@ -11,7 +11,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase, is_tensor_collection, is_tensorclass
+from tensordict import (
+    LazyStackedTensorDict,
+    MemoryMappedTensor,
+    TensorDict,
+    TensorDictBase,
+    is_tensor_collection,
+    is_tensorclass,
+)
 from tensordict.utils import is_non_tensor
 from torch.utils._pytree import tree_map
 from torchrl.data import LazyMemmapStorage
@@ -19,10 +26,11 @@ from torchrl.data import LazyMemmapStorage
 from torchrl_devicefix.data import raw_files
 from torchrl_devicefix.data.layout import Layout, layout_of
 from torchrl_devicefix.state.components import guard_attributes, guard_contents
-from torchrl_devicefix.state.transaction import on_failure, on_success, transaction
+from torchrl_devicefix.state.transaction import at_end, on_failure, on_success, transaction
 from torchrl_devicefix.swap.steering import shadowed
 
 Key = tuple[Any, ...]
+_PLAIN_TENSORS = (torch.Tensor, MemoryMappedTensor)
 
 
 def leaves(table: Any, key: Key = ()) -> Iterator[tuple[Key, Any]]:
@@ -49,11 +57,16 @@ def tensors(table: Any) -> dict[Key, torch.Tensor]:
 def is_regular(table: Any) -> bool:
     """Whether each tensor has its rows one after another. Other storages are left to torchrl."""
     return all(
-        (leaf.layout is torch.strided and not leaf.is_nested and not hasattr(leaf, "full_tensor"))
-        if isinstance(leaf, torch.Tensor)
-        else is_non_tensor(leaf)
+        (type(leaf) in _PLAIN_TENSORS and leaf.layout is torch.strided and not leaf.is_nested and leaf.ndim > 0)
+        or is_non_tensor(leaf)
         for _, leaf in leaves(table)
     )
+
+
+def has_lazy_stack(table: Any) -> bool:
+    if not is_tensor_collection(table) or is_non_tensor(table):
+        return False
+    return isinstance(table, LazyStackedTensorDict) or any(map(has_lazy_stack, table.values()))
 
 
 def pick(table: Any, index: int | slice) -> Any:
@@ -183,11 +196,20 @@ def _names(keys: Any) -> str:
 
 
 def guard_rows(storage: Any) -> None:
-    """Before torchrl's own code writes into a storage. Unlike ``load_table``, this takes a copy of the rows."""
+    """Before other code than ``load_table`` writes into a storage. The rows may not fit in memory twice."""
     guard_layout(storage)
-    if len(storage):
-        for leaf in tensors(pick(storage._storage, slice(held_rows(storage)))).values():
-            guard_contents(leaf)
+    if not (rows := held_rows(storage)):
+        return
+    at_end((folder := tempfile.TemporaryDirectory()).cleanup)
+    for number, leaf in enumerate(tensors(storage._storage).values()):
+        if is_regular(leaf):
+            raw_files.write_rows(path := Path(folder.name, str(number)), leaf, rows)
+            on_failure(_read_back, path, leaf[:rows])
+
+
+def _read_back(path: Path, rows: torch.Tensor) -> None:
+    with path.open("rb") as file:
+        raw_files.read_rows(file, rows, 0, rows)
 
 
 def guard_layout(storage: Any) -> None:

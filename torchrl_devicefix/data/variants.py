@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from torchrl import data
+from torchrl._utils import accept_remote_rref_invocation
 
 from torchrl_devicefix.data.layout import STATE
 from torchrl_devicefix.state.components import YES, guard_attributes
@@ -23,6 +24,19 @@ class SavedHindsightBuffer(data.HERReplayBuffer):
     @fix(STATE)
     def load_state_dict(self, upstream: Upstream, state_dict: Mapping[str, Any]) -> None:
         upstream(dict(state_dict))  # it takes its own entry out
+
+
+def _inherited(name: str) -> Any:
+    def method(self: Any, upstream: Upstream, *args: Any, **kwargs: Any) -> Any:
+        return accept_remote_rref_invocation(getattr(data.ReplayBuffer, name))(self, *args, **kwargs)
+
+    return fix(STATE)(method)
+
+
+class SavedRemoteBuffer(data.RemoteTensorDictReplayBuffer):
+    """Upstream's has copies of its base's methods, which were taken before any fix was installed."""
+
+    state_dict, load_state_dict, dumps, loads = map(_inherited, ("state_dict", "load_state_dict", "dumps", "loads"))
 
 
 class SavedOfflineToOnlineBuffer(data.OfflineToOnlineReplayBuffer):

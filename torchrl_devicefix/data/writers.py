@@ -30,6 +30,8 @@ class SavedRoundRobinWriter(data.RoundRobinWriter):
 
 
 class SavedMaxValueWriter(data.TensorDictMaxValueWriter):
+    _rank_key: Any
+
     @fix(STATE)
     def state_dict(self, upstream: Upstream) -> dict[str, Any]:
         return {"_cursor": self._cursor, "_write_count": self._write_count, _RANKS: _ranks(self)}

@@ -99,8 +99,7 @@ def _saved_by_stock(trainer: Any) -> Iterator[object]:
 
 def _inside_components(trainer: Any) -> Iterator[object]:
     """What is saved along with a component, or by the user's own ``Checkpoint``."""
-    collector = vars(collector_of(trainer))
-    for root in (trainer.loss_module, collector.get("policy"), collector.get("env")):
+    for root in (trainer.loss_module, getattr(collector_of(trainer), "__dict__", {}).get("env")):
         if isinstance(root, torch.nn.Module):
             yield from root.modules()
     if trainer.checkpoint is not None:
