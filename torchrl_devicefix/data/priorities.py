@@ -40,6 +40,7 @@ class SavedPriorities(data.PrioritizedSampler):
             top = (_on(self.device, part) for part in state_dict["_max_priority"])
             trees = {name: getattr(self, name) for name in _FILES}
             upstream({**state_dict, **trees, "_max_priority": tuple(top)})
+            vars(self).update(trees)  # upstream took copies, and that of a compiled tree lacks the slots past its size
 
     @fix(STATE)
     def dumps(self, upstream: Upstream, path: str | Path) -> None:
@@ -83,7 +84,7 @@ def _plant(sampler: Any, sums: torch.Tensor, minima: torch.Tensor) -> None:
     for name, values in zip(_FILES, (sums, minima), strict=True):
         tree = getattr(sampler, name)
         device = getattr(tree, "device", "cpu")
-        dtype = tree[torch.zeros(1, dtype=torch.long, device=device)].dtype
+        dtype = tree[torch.arange(2, device=device)].dtype  # a compiled tree takes a single slot for an int
         if len(slots):
             tree[slots.to(device)] = values[slots].to(device, dtype)
 

@@ -12,14 +12,14 @@ from tensordict import MemoryMappedTensor, TensorDict, is_tensor_collection
 from tensordict.utils import _encode_key_for_filesystem
 from torch.utils._pytree import tree_leaves, tree_map_with_path, tree_structure, tree_unflatten
 from torchrl import data
-from torchrl.data.replay_buffers.utils import SINGLE_TENSOR_BUFFER_NAME
+from torchrl.data.replay_buffers import utils
 
 from torchrl_devicefix.data import plain, raw_files, storages, tables
 from torchrl_devicefix.data.layout import STATE, is_within_buffer
 from torchrl_devicefix.state.components import guard_attributes
 from torchrl_devicefix.state.envelope import KEY
 from torchrl_devicefix.state.transaction import transaction
-from torchrl_devicefix.swap import Upstream, fix
+from torchrl_devicefix.swap import Upstream, fix, fix_function
 
 _METADATA = "storage_metadata.json"
 _ITEMS = "items.pt"
@@ -101,6 +101,16 @@ class CompressedFiles(data.CompressedListStorageCheckpointer):
             return storages.settle_compressed(storage)
 
 
+@fix_function(STATE, "_roll_inplace", utils)
+def _roll(
+    upstream: Upstream, tensor: torch.Tensor, shift: int, out: torch.Tensor, *args: Any, **kwargs: Any
+) -> torch.Tensor:
+    """The flat formats cannot turn a ring by its whole length, as when its newest row is its last."""
+    if shift == len(tensor) and not args and not kwargs:
+        return out.copy_(tensor)
+    return upstream(tensor, shift, out, *args, **kwargs)
+
+
 def lives_in(storage: Any, folder: Path) -> bool:
     """Whether the rows are mapped from files under ``folder``, or will be."""
     if isinstance(storage, data.StorageEnsemble):
@@ -143,7 +153,7 @@ def _write_pytree(table: Any, rows: int, path: Path) -> dict[str, Any]:
 
 def _file_name(key: tuple[Any, ...]) -> str:
     """As torchrl names it. A step of the path has one field: a key, an index or an attribute's name."""
-    return "/".join(str(*dataclasses.astuple(step)) for step in key) or SINGLE_TENSOR_BUFFER_NAME
+    return "/".join(str(*dataclasses.astuple(step)) for step in key) or utils.SINGLE_TENSOR_BUFFER_NAME
 
 
 def _metadata(path: Path) -> dict[str, Any]:
@@ -172,7 +182,7 @@ def _mapped_table(path: Path) -> tuple[Any, int]:
 
 def _nested(names: list[str], depth: int = 0) -> Any:
     """Stock torchrl saves only the dotted names of a pytree's tensors, so its tuples come back as lists."""
-    if names == [SINGLE_TENSOR_BUFFER_NAME] or names[0].count(".") < depth:
+    if names == [utils.SINGLE_TENSOR_BUFFER_NAME] or names[0].count(".") < depth:
         return names[0].replace(".", "/")
     heads = dict.fromkeys(name.split(".")[depth] for name in names)
     branches = {head: _nested([name for name in names if name.split(".")[depth] == head], depth + 1) for head in heads}

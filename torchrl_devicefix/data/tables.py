@@ -200,6 +200,8 @@ def guard_rows(storage: Any) -> None:
     guard_layout(storage)
     if not (rows := held_rows(storage)):
         return
+    if isinstance(storage._storage, TensorDict) and not storage._storage.is_locked:
+        on_failure(_drop_new_keys, storage._storage, set(storage._storage.keys(True)))
     at_end((folder := tempfile.TemporaryDirectory()).cleanup)
     for number, leaf in enumerate(tensors(storage._storage).values()):
         if is_regular(leaf):
