@@ -56,15 +56,17 @@ def write_bytes(buffer: TensorDictReplayBuffer, file: Path) -> None:
 def operations(buffer: TensorDictReplayBuffer, path: Path) -> Iterator[tuple[str, Callable[[], object], bool]]:
     """Each with whether it fills a new buffer."""
     rows = len(buffer)
+    new = new_buffer(rows)  # freeing it is not timed
     yield "dumps", lambda: buffer.dumps(path), False
     yield "loads, used buffer", lambda: buffer.loads(path), False
-    yield "loads, new buffer", lambda: new_buffer(rows).loads(path), True
+    yield "loads, new buffer", lambda: new.loads(path), True
+    new = new_buffer(rows)
     shutil.rmtree(path)
     yield "Checkpoint.save", lambda: Checkpoint(buffer=buffer).save(path), False
     yield "Checkpoint.load, used buffer", lambda: Checkpoint(buffer=buffer).load(path), False
     shutil.rmtree(path)
     state = buffer.state_dict()
-    yield "load_state_dict, new buffer", lambda: new_buffer(rows).load_state_dict(state), True
+    yield "load_state_dict, new buffer", lambda: new.load_state_dict(state), True
 
 
 def main() -> None:

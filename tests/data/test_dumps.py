@@ -11,6 +11,7 @@ import torch
 from torchrl import data
 
 from tests.data.builders import KINDS, advance, filled, flat, steps
+from tests.stock import stock_torchrl
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -121,6 +122,13 @@ def test_what_a_kill_or_the_user_left_beside_a_dump_is_not_read(tmp_path):
     (tmp_path / ".dump-writing").mkdir()
     (tmp_path / ".dump-writing" / "meta.json").write_text('{"step": {"sha')
     assert loaded("uniform", tmp_path) == expected
+
+
+def test_a_dump_that_stock_wrote_over_the_plugins(tmp_path):
+    filled("slices", 3).dumps(tmp_path)
+    with stock_torchrl():
+        (saved := filled("slices", 4)).dumps(tmp_path)
+    assert loaded("slices", tmp_path) == advance(saved, steps, 600, 1)
 
 
 def test_a_folder_that_is_no_dump(tmp_path):

@@ -62,7 +62,7 @@ class SavedBuffer(data.ReplayBuffer):
         def dump_queue(folder: Path, prefetch_state: dict[str, Any]) -> None:
             shared, queue = prefetched.split_queue(prefetch_state, pickled=True)
             type(self)._dump_prefetch_state(self, folder, shared)
-            torch.save({**_record(self, queue), "rng": generator}, folder / _RECORD)
+            torch.save({**_record(self, queue), "rng": generator, "counts": _counts(folder)}, folder / _RECORD)
 
         with _at_rest(self), within_buffer({}), contextlib.ExitStack() as stack:
             generator = prefetched.generator_state(self)
@@ -90,6 +90,8 @@ class SavedBuffer(data.ReplayBuffer):
         file = folder / _RECORD
         generators: list[torch.Generator] = []
         record = _checked(torch.load(file, map_location="cpu", weights_only=False) if file.exists() else None)
+        if record.get("counts") != _counts(folder):  # stock torchrl has dumped over the rest since
+            record = {}
         for part in ("sampler", "rng_state"):
             storage_files.check_files(folder / part)
         with _loading(self, record, cursor):
@@ -124,6 +126,12 @@ def _record(buffer: Any, queue: Any) -> dict[str, Any]:
     members = {"/".join(member.path): member.state_dict() for member in members_of(buffer)}
     device = str(prefetched.device_of(buffer._storage))
     return envelope.stamp(members=members, queue=queue, device=device, compact=held_rows_only.get())
+
+
+def _counts(folder: Path) -> list[str]:
+    """The files of a dump that count its samples and its writes."""
+    files = [folder / "buffer_metadata.json", *sorted((folder / "writer").rglob("metadata.json"))]
+    return [file.read_text() for file in files]
 
 
 def _checked(record: Any) -> Mapping[str, Any]:
