@@ -40,7 +40,7 @@ class SavedPriorities(data.PrioritizedSampler):
             top = (_on(self.device, part) for part in state_dict["_max_priority"])
             trees = {name: getattr(self, name) for name in _FILES}
             upstream({**state_dict, **trees, "_max_priority": tuple(top)})
-            vars(self).update(trees)  # upstream took copies, and that of a compiled tree lacks the slots past its size
+            self.__dict__.update(trees)  # upstream took copies, and a compiled tree's lacks the slots past its size
 
     @fix(STATE)
     def dumps(self, upstream: Upstream, path: str | Path) -> None:
