@@ -3,6 +3,7 @@
 import threading
 import time
 
+import numpy as np
 import pytest
 import torch
 from tensordict.nn import TensorDictModule
@@ -94,3 +95,13 @@ def test_a_thread_that_cannot_draw_does_not_keep_a_stream_from_being_put_back():
     stop.set()
     thread.join()
     assert torch.equal(torch.get_rng_state(), before)
+
+
+@pytest.mark.parametrize("seeds_again", [False, True])
+def test_numpys_stream_goes_on_too_unless_the_script_has_used_it(seeds_again):
+    state, expected = noise_collector().state_dict(), np.random.rand()
+    (loaded := noise_collector()).load_state_dict(state)
+    if seeds_again:
+        np.random.seed(3)
+    first_noise(loaded)
+    assert np.random.rand() == (np.random.RandomState(3).rand() if seeds_again else expected)

@@ -23,11 +23,7 @@ class _Saving(Checkpoint):
         if source.is_file() and not destination.is_dir():
             source.replace(destination)
         elif source.is_dir() and destination.is_dir() and not destination.is_symlink():
-            names = {entry.name for entry in source.iterdir()}
-            publish(source, destination)
-            for entry in destination.iterdir():
-                if entry.name not in names:
-                    Checkpoint._remove_path(entry)
+            publish(source, destination, outdated=[entry.name for entry in destination.glob("[!.]*")])
         else:
             upstream(source, destination)
 

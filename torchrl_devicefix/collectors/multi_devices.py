@@ -13,7 +13,7 @@ import torch
 from tensordict import TensorDictBase
 from torchrl.collectors import MultiAsyncCollector, MultiCollector, MultiSyncCollector
 
-from torchrl_devicefix.devices.backends import CPU, is_process_private
+from torchrl_devicefix.devices.backends import CPU, is_accelerator, is_process_private
 from torchrl_devicefix.devices.location import devices_in, weights_device
 from torchrl_devicefix.devices.specs import follow
 from torchrl_devicefix.swap import Fix, Upstream, fix
@@ -38,7 +38,7 @@ class MultiCollectorDevices(MultiCollector):
         stores = []
         for store, *others in zip(self.storing_device, self.policy_device, self.env_device, strict=True):
             stores.append(CPU if any(map(is_process_private, others if store is None else [store])) else store)
-        with shadowed(self, storing_device=tuple(stores)), _specs_on_the_host(self.policy):
+        with shadowed(self, storing_device=tuple(stores)), _specs_on_the_host(self.policy, self.policy_device):
             upstream()
 
     @fix(FIX)
@@ -73,12 +73,14 @@ class MultiAsyncCollectorDevices(MultiAsyncCollector):
 
 
 @contextlib.contextmanager
-def _specs_on_the_host(policy: object) -> Iterator[None]:
+def _specs_on_the_host(policy: object, targets: tuple[torch.device | None, ...]) -> Iterator[None]:
     """A policy is pickled without its weights, but with its specs and bounds. Each worker moves them on."""
+    # A worker on the CPU would start CUDA only to receive them.
+    stays_behind = is_accelerator if CPU in targets and None not in targets else is_process_private
     with contextlib.ExitStack() as undo:
         for part in policy.modules() if isinstance(policy, torch.nn.Module) else ():
             held = {name: vars(part)[name] for name in _OUTSIDE_THE_WEIGHTS if name in vars(part)}
-            hosted = follow(held, lambda probe: probe.cpu() if is_process_private(probe.device) else probe)
+            hosted = follow(held, lambda probe: probe.cpu() if stays_behind(probe.device) else probe)
             if hosted is not held:
                 undo.enter_context(shadowed(part, **hosted))
         yield

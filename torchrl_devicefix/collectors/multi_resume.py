@@ -13,7 +13,7 @@ from torchrl.collectors import MultiCollector, MultiSyncCollector
 from torchrl_devicefix.collectors import pending_trajectories
 from torchrl_devicefix.collectors.parts import DEFERRED_STREAMS, Streams, guard_counters
 from torchrl_devicefix.collectors.resume import COUNTERS, is_mid_episode
-from torchrl_devicefix.devices.location import weights_device
+from torchrl_devicefix.devices.backends import started_devices
 from torchrl_devicefix.state import envelope
 from torchrl_devicefix.state.components import YES, Stateful, guard, guard_attributes, load_parts, save_parts
 from torchrl_devicefix.state.host_copies import copy_state
@@ -89,7 +89,7 @@ class _LearnersStreams(Streams):
     """The main process draws none of the noise, but a loop that saves only its collector samples its buffer there."""
 
     def _devices(self) -> tuple[torch.device | None, ...]:
-        return (weights_device(self.collector.policy),)
+        return tuple(started_devices())
 
 
 def _parts(collector: Any, with_episodes: bool) -> dict[str, Stateful]:

@@ -70,7 +70,7 @@ class Streams:
 
     def state_dict(self) -> Mapping[str, Any]:
         due = streams.still_due(vars(self.collector).get(DEFERRED_STREAMS))
-        return due or streams.read_streams(self._devices(), with_python=self.collector.worker_idx is not None)
+        return {**streams.read_streams(self._devices(), with_python=True), **due}
 
     def load_state_dict(self, states: Mapping[str, Any]) -> None:
         vars(self.collector)[DEFERRED_STREAMS] = streams.deferred(states)

@@ -14,7 +14,7 @@ import torchrl.modules as stock
 from torch import nn
 from torchrl.envs.utils import ExplorationType, exploration_type
 
-from torchrl_devicefix.devices.backends import CPU
+from torchrl_devicefix.devices.backends import CPU, is_capturing
 from torchrl_devicefix.devices.specs import place
 from torchrl_devicefix.modules.masks import action_spec, refresh_mask
 from torchrl_devicefix.swap import Fix, Upstream, fix
@@ -48,6 +48,11 @@ def _brought_to(device: torch.device, tensor: torch.Tensor) -> torch.Tensor:
         return tensor
     if tensor.numel() == 0:
         return torch.empty_like(tensor, device=device)
+    if tensor.device == CPU and is_capturing(device):
+        raise RuntimeError(
+            f"An exploration module on the CPU cannot be captured in a graph on {device}: every replay would use the "
+            f"epsilon or sigma of the capture. Move the module with .to({str(device)!r})."
+        )
     if tensor.ndim == 0 and tensor.device == CPU and not tensor.requires_grad:  # a fill needs no upload
         return torch.full((), tensor.item(), dtype=tensor.dtype, device=device)
     return tensor.to(device)

@@ -6,25 +6,29 @@ import json
 import math
 import os
 import shutil
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 import torch
 from filelock import FileLock
 from torchrl.checkpoint import Checkpoint, CheckpointError
 
-_READY = ".ready"
+_READY, _GONE = ".ready", ".gone"
 
 
-def publish(stage: Path, folder: Path) -> None:
+def publish(stage: Path, folder: Path, outdated: Iterable[str] = ()) -> None:
     """Move the entries of ``stage`` into ``folder``. After a kill, ``settle`` leaves all of the old or all of the new.
 
     A folder that holds files cannot be replaced by one rename, and exchanging two needs a file system that can.
+    The folder's other entries stay, except those named in ``outdated``.
     """
     if not folder.exists():
         stage.rename(folder)
         return
     settle(folder)
+    for name in outdated:
+        if not os.path.lexists(stage / name):
+            (stage / f"{name}{_GONE}").touch()
     stage.rename(folder / _READY)  # from here on the new save counts
     settle(folder)
 
@@ -36,9 +40,10 @@ def settle(folder: Path) -> None:
     with FileLock(ready / ".lock"):  # a reader in another process may be here too
         (replaced := ready / ".replaced").mkdir(exist_ok=True)
         for entry in sorted(entry for entry in ready.iterdir() if not entry.name.startswith(".")):
-            if (folder / entry.name).is_dir():
-                (folder / entry.name).rename(replaced / entry.name)
-            entry.replace(folder / entry.name)
+            target, gone = folder / entry.name.removesuffix(_GONE), entry.name.endswith(_GONE)
+            if target.is_dir() or (gone and target.exists()):
+                target.rename(replaced / target.name)
+            entry.unlink() if gone else entry.replace(target)
     shutil.rmtree(ready, ignore_errors=True)
 
 

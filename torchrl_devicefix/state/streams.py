@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from torchrl_devicefix.devices.backends import devices_named, is_accelerator, start, started_devices
+from torchrl_devicefix.state import codec
 
 Devices = Iterable[torch.device | None]
 # How far a script is taken to draw between seeding and collecting.
@@ -90,12 +91,11 @@ def process_state_kept(*devices: torch.device | None, policy: object = None) -> 
             torch.set_num_threads(threads)
 
 
-def deferred(states: Mapping[str, Any]) -> dict[str, Any] | None:
-    """Streams that are to be set later. ``None`` if the script has put torch's there by itself."""
-    now = read_streams(set(devices_named(states)) & set(started_devices()))
-    if now.keys() == states.keys() and all(torch.equal(state, states[name].cpu()) for name, state in now.items()):
-        return None
-    return {"states": states, "at_load": now["cpu"], "restores": _restores}
+def deferred(states: Mapping[str, Any]) -> dict[str, Any]:
+    """Streams that are to be set later, except those that the script has put there by itself."""
+    now = read_streams(set(devices_named(states)) & set(started_devices()), with_python=True)
+    due = {name: state for name, state in states.items() if name not in now or not _is_same(state, now[name])}
+    return {"states": states, "due": due, "at_load": now, "restores": _restores}
 
 
 def note_restore() -> None:
@@ -104,19 +104,30 @@ def note_restore() -> None:
     _restores += 1
 
 
-def still_due(pending: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
-    """The deferred streams, unless the script has seeded or set torch's since. Drawing from it does not count."""
+def still_due(pending: Mapping[str, Any] | None) -> Mapping[str, Any]:
+    """Those of the deferred streams that the script has not seeded or set since. It may have drawn from torch's."""
     if pending is None or pending["restores"] != _restores:
-        return None
-    now, at_load = torch.get_rng_state(), pending["at_load"]
+        return {}
+    now, at_load = read_streams((), with_python=True), pending["at_load"]
+    if _was_set_since(at_load["cpu"], now["cpu"], pending["states"]["cpu"]):
+        return {}
+    used = [name for name in ("python", "numpy") if not _is_same(now[name], at_load[name])]
+    return {name: state for name, state in pending["due"].items() if name not in used}
+
+
+def _is_same(one: Any, other: Any) -> bool:
+    return codec.dumps(one) == codec.dumps(other)
+
+
+def _was_set_since(at_load: torch.Tensor, now: torch.Tensor, saved: torch.Tensor) -> bool:
     if torch.equal(now, at_load):
-        return pending["states"]
+        return False
     if _generator_at(at_load).initial_seed() != torch.initial_seed():
-        return None
+        return True
     # Seeding again with the same seed leaves no mark, so the nearest point that the stream can have come from decides.
     seeded = torch.Generator().manual_seed(torch.initial_seed()).get_state()
-    since_load, *others = (_draws_between(start, now) for start in (at_load, seeded, pending["states"]["cpu"]))
-    return pending["states"] if since_load <= min(others) else None
+    since_load, *others = (_draws_between(start, now) for start in (at_load, seeded, saved))
+    return since_load > min(others)
 
 
 def _generator_at(state: torch.Tensor) -> torch.Generator:

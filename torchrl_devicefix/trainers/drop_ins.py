@@ -5,11 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 from torchrl_devicefix.trainers.batches import TrainerBatches
+from torchrl_devicefix.trainers.capturable import TrainerOnTheHost
 from torchrl_devicefix.trainers.components import GlobalRNGState
 from torchrl_devicefix.trainers.resume import TrainerResume, TrainerState
 
 
-class Trainer(TrainerResume, TrainerBatches):
+class Trainer(TrainerOnTheHost, TrainerResume, TrainerBatches):
     """A ``torchrl.trainers.Trainer`` that brings batches to its loss and resumes exactly."""
 
     def _sync_checkpoint_components(self, checkpoint: Any = None) -> Any:

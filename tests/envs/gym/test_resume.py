@@ -24,7 +24,7 @@ from tests.envs.gym.helpers import (
     stored,
 )
 from tests.processes import ROOT
-from torchrl_devicefix.state.env_snapshot import Outcome, has_every_simulation, restore_env, snapshot_env
+from torchrl_devicefix.state.env_snapshot import has_every_simulation, restore_env, snapshot_env
 
 forked = functools.partial(AsyncVectorEnv, context="fork")
 
@@ -182,7 +182,7 @@ def test_another_seed_takes_the_statistics_and_keeps_its_stream(make):
     source, same, other, twin = map(make, (0, 0, 1, 1))
     play(source, 7)
     snapshot = snapshot_env(source)
-    assert [restore_env(env, snapshot) for env in (same, other)] == [Outcome.RESUMED, Outcome.ANOTHER_RUN]
+    assert restore_env(same, snapshot).resumed and restore_env(other, snapshot).another_run
     assert other._env.obs_rms.count == source._env.obs_rms.count
     assert other.unwrapped.np_random.random() == twin.unwrapped.np_random.random()
 
@@ -198,7 +198,7 @@ def test_a_sibling_env_takes_the_statistics_and_starts_anew():
     source, target = (normalised(functools.partial(gymnasium.make, f"CartPole-v{v}")) for v in (0, 1))
     play(source, 5, source.reset())
     with pytest.warns(UserWarning, match="CartPole-v0"):
-        assert restore_env(target, snapshot_env(source)) is Outcome.NEW_EPISODE
+        assert not restore_env(target, snapshot_env(source)).resumed
     assert np.array_equal(target._env.obs_rms.mean, source._env.obs_rms.mean)
 
 
