@@ -21,7 +21,7 @@ PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob
 
 
 GENERATE = SimpleNamespace(**runpy.run_path(str(ROOT / "tools" / "generate.py")))
-SHARED = ("swap", "devices", "workers", "state")  # each may use those before it
+SHARED = ("swap", "devices", "workers", "state", "evaluation")  # each may use those before it
 
 
 def upstream_of(cls):

@@ -48,6 +48,7 @@ def test_a_trainer(stored, format, monkeypatch, tmp_path):
 
 
 def test_a_recorder(stored):
+    torchrl_devicefix.patch(skip="recorder.whole_episodes")  # the stored return counts a cut-off episode
     hook = runs.evaluation(1)
     hook.load_state_dict(torch.load(stored / "recorder.pt"))
     assert_goes_on(stored, "recorder", runs.scores(hook))

@@ -39,13 +39,29 @@ def call_some(owner: Any, function: Callable[..., _R], arguments: dict[int, tupl
         owner.start()
     if isinstance(owner, SerialEnv):
         return [function(owner._envs[index], *own) for index, own in arguments.items()]
+    answers = _exchange(owner, {index: request(function, own) for index, own in arguments.items()})
+    return results(owner, dict(zip(arguments, answers, strict=True)))
+
+
+def request(function: Callable[..., object], arguments: tuple[Any, ...]) -> tuple[Any, ...]:
     # As bytes, because a pipe would put each tensor in shared memory and hold a file descriptor for it.
-    messages = {index: (OnUnpickle(_install), pickle.dumps((function, own))) for index, own in arguments.items()}
-    answers = _exchange(owner, messages)
-    for index, answer in zip(arguments, answers, strict=True):
-        if not isinstance(answer, bytes):
-            raise WorkerError(f"Worker {index} of the {type(owner).__name__} failed:\n{answer}")
-    return list(map(pickle.loads, answers))
+    return OnUnpickle(_install), pickle.dumps((function, arguments))
+
+
+def answer(worker: Any, _installed: None, call: bytes, *_marks: str) -> bytes | str:
+    """What a worker makes of a ``request``: the pickled result, or a traceback."""
+    try:
+        function, own = pickle.loads(call)
+        return pickle.dumps(function(worker, *own))
+    except Exception:
+        return traceback.format_exc()
+
+
+def results(owner: Any, answers: dict[int, Any]) -> list[Any]:
+    for index, reply in answers.items():
+        if not isinstance(reply, bytes):
+            raise WorkerError(f"Worker {index} of the {type(owner).__name__} failed:\n{reply}")
+    return list(map(pickle.loads, answers.values()))
 
 
 def has_lost_a_worker(batched: EnvBase | None) -> bool:
@@ -61,15 +77,25 @@ def _exchange(owner: Any, messages: dict[int, tuple[Any, ...]]) -> list[Any]:
         for index, message in messages.items():
             owner.parent_channels[index].send((_METHOD, (message, {})))
         return [owner.parent_channels[index].recv()[1] for index in messages]
-    if vars(owner).get("closed"):
-        raise RuntimeError(f"This {type(owner).__name__} has been shut down, and its envs with it.")
-    if "pipes" not in vars(owner):
-        import ray
+    if "pipes" in vars(owner):
+        return [reply for reply, _ in exchange_with_pipes(owner, messages)]
+    import ray
 
-        return ray.get([owner.remote_collectors[i].cascade_execute.remote(_METHOD, *m) for i, m in messages.items()])
+    _check_open(owner)
+    return ray.get([owner.remote_collectors[i].cascade_execute.remote(_METHOD, *m) for i, m in messages.items()])
+
+
+def exchange_with_pipes(collector: Any, messages: dict[int, tuple[Any, ...]]) -> list[tuple[Any, str]]:
+    """Each worker's answer, and the kind of message that it came in."""
+    _check_open(collector)
     for index, message in messages.items():  # the one request that a worker takes while paused, and survives
-        owner.pipes[index].send(((_METHOD, message, {}), "cascade_execute"))
-    return [owner._recv_and_check(owner.pipes[index], worker_idx=index)[0] for index in messages]
+        collector.pipes[index].send(((_METHOD, message, {}), "cascade_execute"))
+    return [collector._recv_and_check(collector.pipes[index], worker_idx=index) for index in messages]
+
+
+def _check_open(collector: Any) -> None:
+    if vars(collector).get("closed"):
+        raise RuntimeError(f"This {type(collector).__name__} has been shut down, and its envs with it.")
 
 
 def _install() -> None:
@@ -77,12 +103,4 @@ def _install() -> None:
     from torchrl.collectors import BaseCollector
 
     for cls in (EnvBase, BaseCollector):
-        setattr(cls, _METHOD, _receive)
-
-
-def _receive(worker: Any, _: None, request: bytes) -> bytes | str:
-    try:
-        function, own = pickle.loads(request)
-        return pickle.dumps(function(worker, *own))
-    except Exception:
-        return traceback.format_exc()
+        setattr(cls, _METHOD, answer)

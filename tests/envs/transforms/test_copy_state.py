@@ -129,7 +129,8 @@ def test_equally_many_workers_are_paired():
     pair, three = batch(0, 0), batch(0, 0, 0)
     copy_env_state(batch(0.25, 0.5), pair)
     copy_env_state(batch(0.25, 0.5), three)
-    assert (offsets(pair), offsets(three)) == ([0.25, 0.5], [0.25] * 3)
+    assert offsets(pair) == [0.25, 0.5]
+    assert len(set(offsets(three))) == 1 and 0.25 < offsets(three)[0] < 0.5
 
 
 def test_statistics_kept_for_each_env_are_pooled():

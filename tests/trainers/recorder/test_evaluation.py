@@ -35,7 +35,15 @@ KINDS = {
 
 
 @pytest.mark.parametrize("exploration", [ExplorationType.RANDOM, ExplorationType.DETERMINISTIC])
-@pytest.mark.parametrize("options", [{}, {"record_frames": None, "record_episodes": 2}, {"frame_skip": 2}])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"record_frames": 8},
+        {"record_frames": 3, "record_episodes": 2},
+        {"record_frames": None, "record_episodes": 2},
+        {"record_frames": 3, "frame_skip": 2},
+    ],
+)
 @pytest.mark.parametrize("base", ["plain", "serial"])
 def test_seeded_results_are_stocks(base, options, exploration):
     def evaluate():
@@ -278,3 +286,17 @@ def test_an_evaluation_after_training_has_the_collectors_last_statistics():
     trainer.train()
     assert hook(None)["r_evaluation"].isfinite()
     assert env.transform[0].loc["observation"] == training.transform[0].loc["observation"]
+
+
+@pytest.mark.fixes("recorder.whole_episodes")
+@pytest.mark.parametrize("base", ["plain", "serial"])
+def test_a_cut_off_episode_is_left_out_of_the_return(base):
+    def logs(frames):
+        env = TransformedEnv(KINDS[base]())
+        return recorder(env, policy, record_frames=frames, out_keys={("next", "reward"): "r"})(None)
+
+    policy = make_policy()
+    cut, whole = logs(9), logs(8)
+    assert cut.keys() == {"r", "total_r", "log_pbar"}
+    assert cut["total_r"] == whole["total_r"]
+    assert cut["r"] != whole["r"]

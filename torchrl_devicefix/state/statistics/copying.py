@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -14,20 +15,21 @@ from torchrl_devicefix.state.parent_env import flatten
 from torchrl_devicefix.state.statistics.learned import Learned, LocAndScale, Running, read_learned
 from torchrl_devicefix.state.streams import process_state_kept
 from torchrl_devicefix.workers.calls import call_in_workers, worker_count
-from torchrl_devicefix.workers.interruption import between_batches, restart_workers
+from torchrl_devicefix.workers.interruption import between_batches
 from torchrl_devicefix.workers.nesting import batched_base, layers
+from torchrl_devicefix.workers.questions import ask_workers
 
 # The indices of the workers that lead to a transform, then its position among the transforms of that worker.
 Address = tuple[int, ...]
 
 
-class _Entry(NamedTuple):
+class Entry(NamedTuple):
     address: Address
     learned: Learned
 
 
 # What the data of one innermost env passes through, first to last.
-Chain = list[_Entry]
+Chain = list[Entry]
 
 
 def copy_env_state(source: Any, target: EnvBase, *, strict: bool = True) -> None:
@@ -35,7 +37,8 @@ def copy_env_state(source: Any, target: EnvBase, *, strict: bool = True) -> None
 
     Transforms are matched by kind and keys, in order, however either side nests its transformed, serial and parallel
     envs. Statistics and weights are copied, onto the target's device. Frames of the current episode, counters and
-    settings such as a reward scale are not.
+    settings such as a reward scale are not. The statistics of several workers are pooled, unless the target has a
+    worker for each.
 
     Args:
         source: An env, an ``EnvCreator`` or a collector.
@@ -48,14 +51,23 @@ def copy_env_state(source: Any, target: EnvBase, *, strict: bool = True) -> None
     """
     if not isinstance(target, EnvBase):
         raise TypeError(f"The target must be an env, but it is a {type(target).__name__}.")
-    sources, targets = _read_source(source), _read(target, keep_open=True)
-    if len(sources) != len(targets):
-        sources = sources[:1] * len(targets)
+    write_chains(read_source(source), target, strict)
+
+
+def write_chains(sources: list[Chain], target: EnvBase, strict: bool = True) -> None:
+    """The second half of ``copy_env_state``."""
+    targets = read_env(target, keep_open=True)
+    uses = Counter(entry.address for chain in targets for entry in chain)
     plan: dict[Address, Learned] = {}
     problems: list[str] = []
     remarks: list[str] = []
-    for source_chain, target_chain in zip(sources, targets, strict=True):
-        for learned, entry in _match(source_chain, target_chain, problems if strict else remarks, remarks):
+    paired = len(sources) == len(targets)
+    together = [] if paired and max(uses.values(), default=1) == 1 else pooled(sources)
+    for index, chain in enumerate(targets):
+        offers = match(sources[index] if paired else together, chain, problems if strict else remarks, remarks)
+        for_all = {entry.address: offer for offer, entry in match(together, chain, [], []) if uses[entry.address] > 1}
+        for offer, entry in offers:
+            learned = for_all.get(entry.address, offer).learned
             if not learned.values:
                 remarks.append(f"the source's {learned} has no statistics yet")
             elif entry.address not in plan:
@@ -66,70 +78,92 @@ def copy_env_state(source: Any, target: EnvBase, *, strict: bool = True) -> None
     if problems:
         raise ValueError(f"Cannot copy the env's state: {'; '.join(dict.fromkeys(problems))}.")
     if remarks:
-        warnings.warn(f"Not all of the env's state is copied: {'; '.join(dict.fromkeys(remarks))}.", stacklevel=2)
-    _write(target, plan)
+        warnings.warn(f"Not all of the env's state is copied: {'; '.join(dict.fromkeys(remarks))}.", stacklevel=3)
+    write_plan(target, plan)
 
 
-def _match(source: Chain, target: Chain, unmatched: list[str], remarks: list[str]) -> list[tuple[Learned, _Entry]]:
+def pooled(chains: list[Chain]) -> Chain:
+    """The first chain, with what its counterparts in all the chains have learned together."""
+    peers: dict[Address, dict[Address, Learned]] = {entry.address: {} for entry in chains[0]}
+    for chain in chains:
+        for peer, entry in match(chain, chains[0], [], []):
+            if peer.learned.values:
+                peers[entry.address][peer.address] = peer.learned
+    together = []
+    for address, learned in chains[0]:
+        first, *others = list(peers[address].values()) or [learned]
+        alike = all(map(first.same_values, others))
+        together.append(Entry(address, first if alike else first.pooled_with(others)))
+    return together
+
+
+def match(source: Chain, target: Chain, unmatched: list[str], remarks: list[str]) -> list[tuple[Entry, Entry]]:
+    """Pairs of the source's and the target's entries. What is left over is named in the two lists."""
     pairs = []
-    offered, waiting = [entry.learned for entry in source], list(target)
+    offered, waiting = list(source), list(target)
     tests: tuple[Callable[[Learned, Learned], bool], ...] = (
         lambda a, b: (a.kind, a.keys, a.out_keys) == (b.kind, b.keys, b.out_keys),
         lambda a, b: a.covers(b),
     )
     for fits in tests:
         for entry in list(waiting):
-            position = next((i for i, learned in enumerate(offered) if fits(learned, entry.learned)), None)
+            position = next((i for i, (_, learned) in enumerate(offered) if fits(learned, entry.learned)), None)
             if position is not None:
                 pairs.append((offered.pop(position), entry))
                 waiting = [other for other in waiting if other is not entry]
-    unmatched += [f"the target has nothing to match the source's {x}" for x in offered if x.needed_keys is not None]
+    unmatched += [f"the target has nothing to match the source's {x}" for _, x in offered if x.needed_keys is not None]
     for _, learned in waiting:
         depends_on_source = isinstance(learned, Running) or (isinstance(learned, LocAndScale) and not learned.values)
         (unmatched if depends_on_source else remarks).append(f"the source has nothing to match the target's {learned}")
     return pairs
 
 
-def _read_source(source: Any) -> list[Chain]:
+def read_source(source: Any, only_normalisers: bool = False) -> list[Chain]:
     if isinstance(source, EnvBase):
-        return _read(source)
+        return read_env(source, False, only_normalisers)
     if isinstance(source, EnvCreator):
         with process_state_kept(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "VecNorm wasn't initialized")
             env = source()  # it shares the statistics of all the creator's envs
             try:
-                return _read(env)
+                return read_env(env, False, only_normalisers)
             finally:
                 env.close(raise_if_closed=False)
     if hasattr(type(source), "update_policy_weights_"):
-        return _read_collector(source)
+        return _read_collector(source, only_normalisers)
     raise TypeError(f"The source must be an env, an EnvCreator or a collector, but it is a {type(source).__name__}.")
 
 
-def _transforms(env: EnvBase) -> list[Any]:
+def transforms_of(env: EnvBase) -> list[Any]:
     wrappers = [layer for layer in layers(env) if isinstance(layer, TransformedEnv)]
     return [transform for wrapper in reversed(wrappers) for transform in flatten(wrapper.transform)]
 
 
-def _read(env: EnvBase, keep_open: bool = False) -> list[Chain]:
-    found = enumerate(map(read_learned, _transforms(env)))
-    own = [_Entry((position,), learned) for position, learned in found if learned is not None]
+def read_env(env: EnvBase, keep_open: bool = False, only_normalisers: bool = False) -> list[Chain]:
+    found = enumerate(read_learned(transform, only_normalisers) for transform in transforms_of(env))
+    own = [Entry((position,), learned) for position, learned in found if learned is not None]
     if any(isinstance(layer, AsyncEnvPool) for layer in layers(env)):
         raise TypeError("Cannot reach the envs of an AsyncEnvPool. Use an EnvCreator of one of them instead.")
     if (batched := batched_base(env)) is None:
         return [own]
     close_again = batched.is_closed and not keep_open  # which also closes the batched envs inside it
     with _as_found(batched) if close_again else contextlib.nullcontext():
-        answers = call_in_workers(batched, _read, [(keep_open or close_again,)] * batched.num_workers)
+        answers = call_in_workers(
+            batched, read_env, [(keep_open or close_again, only_normalisers)] * batched.num_workers
+        )
+    return [chain + own for chain in _by_worker(answers)]
+
+
+def _by_worker(answers: list[list[Chain]]) -> list[Chain]:
     return [
-        [_Entry((worker, *address), learned) for address, learned in chain] + own
+        [Entry((worker, *address), learned) for address, learned in chain]
         for worker, answer in enumerate(answers)
         for chain in answer
     ]
 
 
-def _write(env: EnvBase, plan: dict[Address, Learned]) -> None:
-    transforms = _transforms(env)
+def write_plan(env: EnvBase, plan: dict[Address, Learned]) -> None:
+    transforms = transforms_of(env)
     with torch.inference_mode(False), torch.no_grad():
         for address, learned in plan.items():
             if len(address) == 1:
@@ -139,20 +173,17 @@ def _write(env: EnvBase, plan: dict[Address, Learned]) -> None:
             {address[1:]: learned for address, learned in plan.items() if len(address) > 1 and address[0] == worker}
             for worker in range(batched.num_workers)
         ]
-        call_in_workers(batched, _write, [(part,) for part in parts])
+        call_in_workers(batched, write_plan, [(part,) for part in parts])
 
 
-def _read_collector(collector: Any) -> list[Chain]:
+def _read_collector(collector: Any, only_normalisers: bool) -> list[Chain]:
     if worker_count(collector) is not None:
-        try:
-            return [chain for worker in call_in_workers(collector, _read_collector) for chain in worker]
-        finally:
-            restart_workers(collector, keep_batch=True)
+        return _by_worker(ask_workers(collector, _read_collector, only_normalisers))
     if not isinstance(env := getattr(collector, "env", None), EnvBase):
         raise TypeError(f"Cannot reach the envs of a {type(collector).__name__}. Pass its EnvCreator instead.")
     # Two threads cannot both talk to a batched env's workers.
     with contextlib.nullcontext() if batched_base(env) is None else between_batches(collector):
-        return _read(env)
+        return read_env(env, False, only_normalisers)
 
 
 @contextlib.contextmanager

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -18,8 +19,8 @@ from torchrl.envs.transforms.rnd import RunningMeanStd
 from torchrl_devicefix.devices.backends import CPU
 from torchrl_devicefix.devices.location import weights_device
 from torchrl_devicefix.state.parent_env import env_of, forget_derived, input_device, input_spec, statistics_dtype
-from torchrl_devicefix.state.statistics import running_stats
-from torchrl_devicefix.state.statistics.running_stats import in_shared_memory, leaves, overwrite, suffixed
+from torchrl_devicefix.state.statistics import pooling, running_stats
+from torchrl_devicefix.state.statistics.running_stats import in_shared_memory, leaves, overwrite, steps_seen, suffixed
 from torchrl_devicefix.workers.nesting import layers
 
 _EXTRA = "_extra_state"
@@ -76,6 +77,13 @@ class Learned:
         """
         return self
 
+    def pooled_with(self, others: Sequence[Any]) -> Learned:
+        """What it would have learned from the data of the others as well. Weights cannot be pooled, and stay."""
+        return self
+
+    def same_values(self, other: Learned) -> bool:
+        return _same(self.values, other.values)
+
     def write(self, transform: Any) -> None:
         raise NotImplementedError
 
@@ -103,6 +111,11 @@ class LocAndScale(Learned):
                     raise ValueError(message) from None
         return self
 
+    def pooled_with(self, others: Sequence[Any]) -> Learned:
+        if self.kind != "ObservationNorm":
+            return self
+        return replace(self, values=pooling.loc_and_scale([part.values for part in (self, *others)]))
+
     def write(self, transform: Any) -> None:
         changed = False
         for name, value in self.values.items():
@@ -119,6 +132,18 @@ class Running(Learned):
     """VecNorm's sums, by the key that they describe and then by name."""
 
     shared: bool = False
+    steps: float = 0.0
+
+    def pooled_with(self, others: Sequence[Any]) -> Learned:
+        parts = [self, *others]
+        holders = {key: [part for part in parts if key in part.values] for key in self.keys}
+        # Envs that share their statistics have all seen the same data, though they were read at different times.
+        shared = all(part.shared for part in parts)
+        values = {key: self._pool(key, own, shared) for key, own in holders.items() if own}
+        return replace(self, values=values, shared=any(part.shared for part in parts))
+
+    def _pool(self, key: NestedKey, parts: list[Any], same_data: bool) -> dict[str, Tensor]:
+        return pooling.sums([part.values[key] for part in parts], same_data)
 
     def fitted_to(self, target: Any) -> Any:
         values = {key: self._fit(key, target) for key in target.keys if key in self.values}
@@ -150,6 +175,14 @@ class RunningV2(Running):
     decay: float = 1.0
     batch_dims: dict[NestedKey, int] = field(default_factory=dict)
 
+    def _pool(self, key: NestedKey, parts: list[Any], same_data: bool) -> dict[str, Tensor]:
+        averages = [
+            pooling.Averages(moments["_loc"], moments["_var"], moments["_count"], part.decay, part.batch_dims[key])
+            for part in parts
+            for moments in [part.values[key]]
+        ]
+        return pooling.averages(averages, self.decay, same_data)
+
     def write(self, transform: Any) -> None:
         device = transform.initialized.device
         for name in ("_loc", "_var", "_count"):
@@ -172,7 +205,7 @@ class RunningV2(Running):
             loc, var = (running_stats.rebatch(moment, shape, batch_dims) for moment in (loc, var))
         if self.decay != target.decay and (steps := int(count.max())):
             # The averages start at zero, and how much of that is left in them depends on the decay.
-            ratio = _weight(target.decay, steps) / _weight(self.decay, steps)
+            ratio = pooling.weight(target.decay, steps) / pooling.weight(self.decay, steps)
             loc, var = loc * ratio, (var - loc**2) * ratio + (loc * ratio) ** 2
         return {"_loc": loc, "_var": var, "_count": count}
 
@@ -219,7 +252,7 @@ class Everything(Learned):
                 setattr(transform, name, RunningMeanStd(mean.shape).to(device))
 
 
-def read_learned(transform: Any) -> Learned | None:
+def read_learned(transform: Any, only_normalisers: bool = False) -> Learned | None:
     """Describe a transform that is not a Compose. ``None`` if it is not one that learns."""
     if isinstance(transform, transforms.VecNormV2):
         return _read_moments(transform) if transform.stateful else None
@@ -227,6 +260,8 @@ def read_learned(transform: Any) -> Learned | None:
         return _read_sums(transform)
     if isinstance(transform, transforms.ObservationNorm):
         return _read_loc_and_scale(transform, "ObservationNorm")
+    if only_normalisers:
+        return None
     if isinstance(transform, transforms.ActionScaling):
         return _read_loc_and_scale(transform, "ActionScaling") if transform._explicit else None
     if isinstance(transform, _NOTHING_LEARNED) or not (values := _read_everything(transform)):
@@ -250,8 +285,10 @@ def _host_copy(tensor: Tensor) -> Tensor:
     return tensor.detach().to(CPU, copy=True).as_subclass(Tensor)
 
 
-def _weight(decay: float, steps: int) -> float:
-    return 1.0 if decay == 1 else -math.expm1(steps * math.log(decay))
+def _same(one: Any, other: Any) -> bool:
+    if isinstance(one, dict) and isinstance(other, dict):
+        return one.keys() == other.keys() and all(_same(value, other[key]) for key, value in one.items())
+    return torch.equal(one, other) if isinstance(one, Tensor) and isinstance(other, Tensor) else one is other
 
 
 def _read_loc_and_scale(transform: Any, kind: str) -> Learned:
@@ -272,7 +309,8 @@ def _read_sums(transform: Any) -> Learned:
         for key in transform.in_keys
         if suffixed(key, "_count") in sums.keys(True)
     }
-    return Running("VecNorm", values=values, shared=in_shared_memory(leaves(sums)), **_keys_of(transform))
+    shared, steps = in_shared_memory(leaves(sums)), max(steps_seen(transform), default=0)
+    return Running("VecNorm", values=values, shared=shared, steps=steps, **_keys_of(transform))
 
 
 def _read_moments(transform: Any) -> Learned:
@@ -282,6 +320,7 @@ def _read_moments(transform: Any) -> Learned:
         "VecNormV2",
         values={key: {name: _host_copy(group[key]) for name, group in groups.items()} for key in locs},
         shared=in_shared_memory(leaves(*groups.values())),
+        steps=max(steps_seen(transform), default=0),
         decay=transform.decay,
         batch_dims={key: running_stats.batch_dims(transform, loc) for key, loc in locs.items()},
         **_keys_of(transform),

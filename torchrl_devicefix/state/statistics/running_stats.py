@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 from tensordict import MemoryMappedTensor, TensorDictBase
 from tensordict.utils import NestedKey
 from torch import Tensor
-from torchrl.envs import EnvCreator
+from torchrl.envs import EnvCreator, VecNormV2
 
 from torchrl_devicefix.state.parent_env import env_of
 from torchrl_devicefix.swap.steering import calling_instances
@@ -38,6 +39,25 @@ def is_lent(state: Mapping[str, Tensor]) -> bool:
 def overwrite(tensor: Tensor, value: Tensor | float) -> None:
     with torch.inference_mode(tensor.is_inference()), torch.no_grad():
         tensor[...] = value.to(tensor.device, tensor.dtype) if isinstance(value, Tensor) else value
+
+
+def steps_seen(norm: Any) -> list[float]:
+    """For each key of a VecNorm or a stateful VecNormV2, how many steps of its env the statistics rest on."""
+    envs = 1 if (env := env_of(norm)) is None else env.base_env.batch_size.numel()
+    if isinstance(norm, VecNormV2):
+        counts = [_count(norm._count, key) for key in norm.in_keys]
+        return [count / envs for count in counts] if norm.reduce_batch_dims else counts
+    counts = [_count(norm._td, suffixed(key, "_count")) / envs for key in norm.in_keys]
+    if not 0 < norm.decay < 1:
+        return counts
+    # This count decays as the sums do.
+    left = [1 - count * (1 - norm.decay) for count in counts]
+    return [round(math.log(part, norm.decay), 2) if part > 0 else math.inf for part in left]
+
+
+def _count(counts: TensorDictBase | None, key: NestedKey) -> float:
+    count = None if counts is None else counts.get(key, None)
+    return 0.0 if count is None else float(count.min())
 
 
 def batch_dims(norm: Any, moment: Tensor) -> int:

@@ -11,8 +11,8 @@ from typing import Any
 from torchrl.envs import EnvBase
 from torchrl.trainers import LogValidationReward
 
+from torchrl_devicefix.evaluation.statistics import update_statistics
 from torchrl_devicefix.state.env_snapshot import restore_env, snapshot_env
-from torchrl_devicefix.state.statistics.copying import copy_env_state
 from torchrl_devicefix.state.streams import process_state_kept
 from torchrl_devicefix.workers.calls import has_lost_a_worker
 from torchrl_devicefix.workers.nesting import batched_base
@@ -82,11 +82,9 @@ def close_environment(recorder: LogValidationReward) -> None:
 
 
 def copy_statistics(recorder: LogValidationReward) -> None:
-    """Bring the open env up to date with ``statistics_from``, unless that is a collector that has been shut down."""
-    source = getattr(recorder, "statistics_from", None)
-    if source is not None and not getattr(source, "__dict__", {}).get("closed"):
-        with process_state_kept(recorder.environment.device):
-            copy_env_state(source, recorder.environment)
+    """Bring the open env up to date with training."""
+    with process_state_kept(recorder.environment.device):
+        update_statistics(recorder, recorder.environment)
 
 
 def _is_env(candidate: object) -> bool:

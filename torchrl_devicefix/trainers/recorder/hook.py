@@ -13,6 +13,10 @@ from torchrl.envs import ExplorationType
 from torchrl.trainers import LogValidationReward as _Stock
 
 from torchrl_devicefix.devices.location import weights_device
+from torchrl_devicefix.evaluation.isolation import evaluating, warn_of_blank
+from torchrl_devicefix.evaluation.rollouts import module_behind
+from torchrl_devicefix.evaluation.statistics import join_trainer
+from torchrl_devicefix.evaluation.twin import apart_from_other_threads
 from torchrl_devicefix.state.streams import process_state_kept
 from torchrl_devicefix.swap import Fix, Upstream, fix
 from torchrl_devicefix.swap.steering import shadowed
@@ -23,15 +27,15 @@ from torchrl_devicefix.trainers.recorder.environment import (
     open_environment,
 )
 from torchrl_devicefix.trainers.recorder.hydra_policy import copies_made_by_hydra, trained_policy
-from torchrl_devicefix.trainers.recorder.isolation import evaluating
-from torchrl_devicefix.trainers.recorder.rollouts import env_stand_in, module_behind
+from torchrl_devicefix.trainers.recorder.stand_in import env_stand_in
 from torchrl_devicefix.trainers.recorder.state import RecorderState
+from torchrl_devicefix.trainers.recorder.whole_episodes import WholeEpisodes
 
 EVALUATION = Fix(
     "recorder.evaluation",
     "The recorder takes only a TransformedEnv, closes it on every call, and disturbs training.",
-    remedy="It takes any env or EnvCreator on any device, keeps it open until training ends, dumps every video, and"
-    " restores modes, random streams and statistics.",
+    remedy="It takes any env or EnvCreator on any device, keeps it open until training ends, dumps every video,"
+    " restores modes, random streams and statistics, and gives blank normalisers those of training.",
 )
 DETERMINISTIC = Fix(
     "recorder.deterministic",
@@ -58,20 +62,22 @@ class _Evaluation(_Stock):
             with shadowed(self, environment=env_stand_in(self.environment, self.log_keys)):
                 return upstream(batch)
         with torch.inference_mode(False):
-            env, policy = open_environment(self), module_behind(self.policy_exploration)
+            env, policy = open_environment(self), apart_from_other_threads(self.policy_exploration)
+            module = module_behind(policy)
             copy_statistics(self)
             with (
-                process_state_kept(env.device, weights_device(policy, or_first=True), policy=policy),
-                evaluating(policy),
-                evaluating(env),
-                shadowed(self, environment=env_stand_in(env, self.log_keys)),
+                process_state_kept(env.device, weights_device(module, or_first=True), policy=module),
+                evaluating(module, env) as blank,
+                shadowed(self, environment=env_stand_in(env, self.log_keys), policy_exploration=policy),
             ):
+                warn_of_blank(blank)
                 return upstream(batch)
 
     @fix(EVALUATION)
     def register(self, upstream: Upstream, trainer: torchrl.trainers.Trainer, name: str = "recorder") -> None:
         check_environment(self.environment)
         upstream(trainer, name)
+        join_trainer(self, getattr(trainer, "collector", None))
         # For a trainer without the swap. Queued late, so that the user's own shutdown hooks can still evaluate.
         trainer.register_op("setup", lambda: trainer.register_op("shutdown", lambda: close_environment(self)))
 
@@ -96,7 +102,7 @@ class _HydraPolicy(_Stock):
         _replace_copies(self, trainer)
 
 
-class LogValidationReward(_Evaluation, _Deterministic, _HydraPolicy, RecorderState):
+class LogValidationReward(_Evaluation, _Deterministic, _HydraPolicy, WholeEpisodes, RecorderState):
     """A trainer hook that evaluates the policy, and leaves training as it found it.
 
     It takes the arguments of :class:`torchrl.trainers.LogValidationReward`, with these differences.
@@ -105,7 +111,8 @@ class LogValidationReward(_Evaluation, _Deterministic, _HydraPolicy, RecorderSta
         environment: Any env, or an ``EnvCreator``, on any device. It stays open until training ends.
         exploration_type: Defaults to ``ExplorationType.DETERMINISTIC``.
         statistics_from: An env, an ``EnvCreator`` or a collector. Before each evaluation, its learned statistics are
-            copied into ``environment`` with :func:`~torchrl_devicefix.copy_env_state`.
+            copied into ``environment`` with :func:`~torchrl_devicefix.copy_env_state`. Without it, normalisers that
+            have no statistics of their own take those of the trainer's collector.
     """
 
 
@@ -130,6 +137,14 @@ class _Trainer(torchrl.trainers.Trainer):
     def shutdown(self, upstream: Upstream) -> None:
         with _closing_recorders(self):
             upstream()
+
+
+class _TrainerJoinsRecorders(torchrl.trainers.Trainer):
+    @fix(EVALUATION)
+    def _setup_hook(self, upstream: Upstream) -> None:
+        for recorder in _recorders(self):
+            join_trainer(recorder, self.collector)
+        upstream()
 
 
 def _recorders(trainer: torchrl.trainers.Trainer) -> list[_Stock]:

@@ -11,6 +11,7 @@ from torchrl.trainers import LogValidationReward
 from torchrl_devicefix.state import envelope
 from torchrl_devicefix.state.components import YES, guard_attributes
 from torchrl_devicefix.state.env_snapshot import restore_env, snapshot_env
+from torchrl_devicefix.state.statistics.borrowing import BORROWED
 from torchrl_devicefix.state.transaction import on_failure, on_success, transaction
 from torchrl_devicefix.swap import Fix, Upstream, adds, fix
 from torchrl_devicefix.swap.steering import shadowed
@@ -30,7 +31,8 @@ class RecorderState(LogValidationReward):
     def state_dict(self, upstream: Upstream) -> dict[str, Any]:
         with opened(self) as env:
             state = upstream()
-            envelope.add_record(state, {"env": snapshot_env(env)}, "The evaluation env is saved only as stock saves it")
+            record = {"env": snapshot_env(env), "borrowed": vars(env).get(BORROWED, [])}
+            envelope.add_record(state, record, "The evaluation env is saved only as stock saves it")
         return state
 
     @fix(FIX)
@@ -44,4 +46,6 @@ class RecorderState(LogValidationReward):
             loader = SimpleNamespace(load_state_dict=lambda state: restore_env(env, (record or {}).get("env"), state))
             with shadowed(self, environment=loader):
                 upstream(state_dict)
+            if record is not None:  # or training's statistics would pass for the env's own, and go stale
+                on_success(vars(env).__setitem__, BORROWED, record.get("borrowed", []))
             on_success(stay_open.close)

@@ -1,0 +1,1 @@
+"""torchrl's Evaluator, with what the recorder has."""

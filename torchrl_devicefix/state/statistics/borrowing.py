@@ -1,0 +1,44 @@
+"""Normalisers without statistics of their own take those of training, and go on taking them."""
+
+from __future__ import annotations
+
+import warnings
+
+from torchrl.envs import AsyncEnvPool, EnvBase
+
+from torchrl_devicefix.state.statistics.copying import Address, Chain, match, pooled, read_env, write_plan
+from torchrl_devicefix.state.statistics.learned import Learned, Running
+from torchrl_devicefix.workers.nesting import layers
+
+# On the env: the addresses of the transforms whose statistics are training's.
+BORROWED = "_borrowed_statistics"
+# An EnvCreator, a batched env and check_env_specs all step an env a little, only to look at it.
+_FEWEST_STEPS = 10
+
+
+def borrowers(env: EnvBase) -> list[Chain]:
+    """The env's normalisers, or none if they all have statistics of their own."""
+    if any(isinstance(layer, AsyncEnvPool) for layer in layers(env)):
+        return []
+    chains = read_env(env, keep_open=True, only_normalisers=True)
+    return chains if any(_borrows(env, *entry) for chain in chains for entry in chain) else []
+
+
+def lend(training: list[Chain], env: EnvBase, chains: list[Chain]) -> None:
+    """Write into those of the env's ``chains`` that borrow. One that training has nothing for stays as it is."""
+    plan: dict[Address, Learned] = {}
+    offers = pooled(training)
+    for chain in chains:
+        for (_, learned), (address, own) in match(offers, chain, [], []):
+            if address not in plan and learned.values and _borrows(env, address, own):
+                try:
+                    plan[address] = learned.fitted_to(own)
+                except ValueError as misfit:
+                    warnings.warn(f"The evaluation cannot take training's {learned}: {misfit}.", stacklevel=2)
+    write_plan(env, plan)
+    vars(env)[BORROWED] = sorted({*vars(env).get(BORROWED, ()), *plan})
+
+
+def _borrows(env: EnvBase, address: Address, learned: Learned) -> bool:
+    is_blank = learned.steps < _FEWEST_STEPS if isinstance(learned, Running) else not learned.values
+    return is_blank or address in vars(env).get(BORROWED, ())
