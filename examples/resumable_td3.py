@@ -10,6 +10,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from tensordict.nn import TensorDictSequential
 from torchrl import envs
@@ -26,6 +27,7 @@ RANDOM_BATCHES, GAMMA = 2, 0.99
 def build(args: argparse.Namespace) -> dict[str, Any]:
     """All that the run remembers, by name."""
     torch.manual_seed(args.seed)
+    np.random.seed(args.seed)  # the prioritized sampler draws from it
     env = envs.TransformedEnv(envs.GymEnv(args.env), envs.Compose(envs.DoubleToFloat(), envs.RewardSum()))
     env.set_seed(args.seed)
     spec, observations = env.action_spec, env.observation_spec["observation"].shape[-1]

@@ -119,8 +119,8 @@ def test_a_damaged_dump_raises_and_changes_nothing(name, damage, tmp_path):
 def test_what_a_kill_or_the_user_left_beside_a_dump_is_not_read(tmp_path):
     filled().dumps(tmp_path)
     expected = loaded("uniform", tmp_path)
-    (tmp_path / ".dump-writing").mkdir()
-    (tmp_path / ".dump-writing" / "meta.json").write_text('{"step": {"sha')
+    (tmp_path / ".stage").mkdir()
+    (tmp_path / ".stage" / "meta.json").write_text('{"step": {"sha')
     assert loaded("uniform", tmp_path) == expected
 
 

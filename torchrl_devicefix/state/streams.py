@@ -21,7 +21,7 @@ Devices = Iterable[torch.device | None]
 _HORIZON = 1 << 22
 # The names under which a module may hold each library.
 _LIBRARIES = {"torch": ("torch", "nn"), "numpy": ("np", "numpy"), "python": ("random",)}
-_NEVER_DRAW = ("torch.", "torchrl.weight_update.", "torchrl.record.", "torchrl._")
+_NEVER_DRAW = ("torch.", "torchrl.weight_update.", "torchrl.record.", "torchrl._", "torchrl.collectors._evaluator.")
 # Stands for the streams as the script last set them from a checkpoint.
 _restores = 0
 
