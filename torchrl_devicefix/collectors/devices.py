@@ -98,7 +98,7 @@ class CollectorDevices(Collector):
         declared = [unravel_key(key) for key in getattr(self._wrapped_policy_uncompiled, "out_keys", None) or ()]
         self._policy_output_keys = list(dict.fromkeys([*self._policy_output_keys, *declared]))
         if make_rollout and self.storing_device is None:
-            _place_buffer_entries(self)
+            place_buffer_entries(self, self._final_rollout)
 
     @fix(PLACEMENT)
     def rollout(self, upstream: Upstream) -> TensorDictBase:
@@ -131,9 +131,8 @@ def _bring_specs_along(policy: torch.nn.Module, device: torch.device) -> None:
             part._apply(lambda tensor: tensor if tensor.is_meta else tensor.to(device), recurse=False)
 
 
-def _place_buffer_entries(collector: Any) -> None:
+def place_buffer_entries(collector: Any, buffer: TensorDictBase) -> None:
     """With no storing device each entry stays where it is made, so its buffer has to be there too."""
-    buffer = collector._final_rollout
     homes = {}
     if collector.policy_device is not None:
         for key in collector._policy_output_keys:

@@ -15,7 +15,9 @@ from torchrl_devicefix.collectors.multi_devices import (
     MultiSyncCollectorDevices,
 )
 from torchrl_devicefix.collectors.multi_resume import MultiCollectorResume, MultiSyncCollectorResume
+from torchrl_devicefix.collectors.policy_moves import CollectorPolicyMoves
 from torchrl_devicefix.collectors.resume import CollectorResume
+from torchrl_devicefix.collectors.weight_targets import BaseCollectorWeightTargets
 from torchrl_devicefix.collectors.weights import BaseCollectorWeights, CollectorWeights
 
 _CollectorMeta: Any = type(stock.Collector)
@@ -56,16 +58,24 @@ class _ChoosesSync(_MultiCollectorMeta):
 
 class Collector(
     CollectorResume,
+    CollectorPolicyMoves,
     CollectorFastRollout,
     CollectorDevices,
     CollectorWeights,
     BaseCollectorWeights,
+    BaseCollectorWeightTargets,
     metaclass=_ChoosesBackend,
 ):
     """A ``torchrl.collectors.Collector`` that works across devices and resumes mid-episode."""
 
 
-class MultiCollector(MultiCollectorResume, MultiCollectorDevices, BaseCollectorWeights, metaclass=_ChoosesSync):
+class MultiCollector(
+    MultiCollectorResume,
+    MultiCollectorDevices,
+    BaseCollectorWeights,
+    BaseCollectorWeightTargets,
+    metaclass=_ChoosesSync,
+):
     """A ``torchrl.collectors.MultiCollector``; ``sync`` chooses between the two classes below."""
 
 

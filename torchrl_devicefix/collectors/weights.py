@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torchrl.collectors import BaseCollector, Collector, VanillaWeightUpdater
-from torchrl.weight_update import MultiProcessWeightSyncScheme, SharedMemWeightSyncScheme
+from torchrl.weight_update import MultiProcessWeightSyncScheme, SharedMemWeightSyncScheme, WeightSyncScheme
 
 from torchrl_devicefix.devices.backends import CPU, is_process_private
 from torchrl_devicefix.devices.location import devices_in
@@ -26,11 +27,11 @@ class BaseCollectorWeights(BaseCollector):
     def _extract_weights_if_needed(self, upstream: Upstream, weights: Any, model_id: str) -> Any:
         weights = upstream(weights, model_id)
         scheme = (self._weight_sync_schemes or {}).get(model_id)
-        if getattr(scheme, "strategy_str", None) != "tensordict" or not isinstance(weights, dict):
+        if getattr(scheme, "strategy_str", None) != "tensordict" or not isinstance(weights, dict | TensorDictBase):
             return weights
-        if _is_per_worker(weights):
-            return {worker: _ready_to_share(_as_tensordict(own)) for worker, own in weights.items()}
-        return _as_tensordict(weights)
+        if is_per_worker(weights):
+            return {worker: _ready_to_share(as_tensordict(own)) for worker, own in weights.items()}
+        return as_tensordict(weights)
 
     @fix(FIX)
     def _send_weights_scheme(
@@ -42,7 +43,7 @@ class BaseCollectorWeights(BaseCollector):
     @fix(FIX)
     def _legacy_weight_update_impl(self, upstream: Upstream, policy_or_weights: Any = None, **kwargs: Any) -> None:
         if type(self.weight_updater) is VanillaWeightUpdater:  # another updater may want the weights as they are
-            policy_or_weights = _as_tensordict(_own_share(self, policy_or_weights))
+            policy_or_weights = as_tensordict(_own_share(self, policy_or_weights))
         upstream(policy_or_weights, **kwargs)
 
 
@@ -68,17 +69,17 @@ class CollectorWeights(Collector):
     ) -> None:
         weights = _own_share(self, policy_or_weights)
         if weights is not None and model_id in (None, "policy") and hasattr(self, "_policy_w_state_dict"):
-            weights = _as_tensordict(weights)
-            _check_fit(weights, TensorDict.from_module(self._policy_w_state_dict))
+            weights = as_tensordict(weights)
+            check_shapes(weights, TensorDict.from_module(self._policy_w_state_dict))
         upstream(weights, model_id=model_id)
 
 
-def _is_per_worker(weights: Any) -> bool:
+def is_per_worker(weights: Any) -> bool:
     return isinstance(weights, dict) and bool(weights) and all(isinstance(key, int) for key in weights)
 
 
 def _own_share(collector: Any, weights: Any) -> Any:
-    if not _is_per_worker(weights):
+    if not is_per_worker(weights):
         return weights
     if (worker := collector.worker_idx or 0) not in weights:
         raise KeyError(f"The weights are for the workers {list(weights)}, and this is worker {worker}.")
@@ -90,20 +91,26 @@ def _deliveries(scheme: Any, weights: Any, worker_ids: Any) -> list[tuple[Any, A
     workers = [worker_ids] if isinstance(worker_ids, int) else worker_ids
     by_index = isinstance(workers, list | tuple) and bool(workers) and all(isinstance(one, int) for one in workers)
     if isinstance(scheme, MultiProcessWeightSyncScheme):
-        if _is_per_worker(weights):
+        if is_per_worker(weights):
             return [(own, worker) for worker, own in weights.items() if not by_index or worker in workers]
     elif isinstance(scheme, SharedMemWeightSyncScheme) and scheme.per_worker_weights and by_index:
-        own = None if _is_per_worker(weights) else _as_tensordict(weights)
-        if isinstance(own, TensorDictBase):
+        if is_per_worker(weights):
+            named = {worker: own for worker, own in weights.items() if worker in workers}
+            return [(named, list(named))] if named else []
+        # The scheme's own way to find the weights would also write them to every worker's buffer.
+        found = WeightSyncScheme.prepare_weights(scheme, weights, scheme.model_id, scheme.strategy, scheme.context)
+        if isinstance(own := as_tensordict(found), TensorDictBase):
             return [(dict.fromkeys(workers, _ready_to_share(own)), worker_ids)]
     return [(weights, worker_ids)]
 
 
-def _as_tensordict(weights: Any) -> Any:
+def as_tensordict(weights: Any) -> Any:
     if isinstance(weights, torch.nn.Module) and not hasattr(weights, "data"):
         return TensorDict.from_module(weights)
     if isinstance(weights, dict):
         return TensorDict(dict(_leaves(weights, ())))
+    if isinstance(weights, TensorDictBase) and any("." in key for key in weights.keys()):  # noqa: SIM118
+        return weights.detach().unflatten_keys(".")
     return weights
 
 
@@ -115,6 +122,8 @@ def _leaves(weights: Mapping[Any, Any], prefix: tuple[str, ...]) -> Any:
             yield from _leaves(value, key)
         elif isinstance(value, torch.Tensor):
             yield key, value.detach()
+        elif isinstance(value, np.ndarray):
+            yield key, torch.as_tensor(value)
 
 
 def _ready_to_share(weights: Any) -> Any:
@@ -124,7 +133,7 @@ def _ready_to_share(weights: Any) -> Any:
     return weights
 
 
-def _check_fit(weights: Any, own: TensorDictBase) -> None:
+def check_shapes(weights: Any, own: TensorDictBase) -> None:
     """A copy that fails halfway would leave a mix of two policies."""
     if not isinstance(weights, TensorDictBase):
         return

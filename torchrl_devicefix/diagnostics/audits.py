@@ -14,14 +14,14 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from torchrl_devicefix.diagnostics.expected_devices import ANYWHERE, Home, home_of
-from torchrl_devicefix.diagnostics.inventory import Node, instance_of, walk
+from torchrl_devicefix.diagnostics.inventory import Node, instance_of, is_updater, walk
 from torchrl_devicefix.diagnostics.tables import counted, table
 
-_STRAY, _BROKEN_TIE = "stray", "broken tie"
+_STRAY, _BROKEN_TIE, _UNTRAINED = "stray", "broken tie", "untrained weight"
 
 
 class AuditRow(NamedTuple):
-    """One tensor or spec. ``problem`` is ``"broken tie"``, ``"stray"`` or empty."""
+    """One tensor, spec or faulty updater. ``problem`` is "broken tie", "untrained weight", "stray" or empty."""
 
     problem: str
     path: str
@@ -40,11 +40,11 @@ class Audit:
 
     def __init__(self, title: str, rows: list[AuditRow]) -> None:
         self._title = title
-        self.rows = sorted(rows, key=lambda row: (_BROKEN_TIE, _STRAY, "").index(row.problem))
+        self.rows = sorted(rows, key=lambda row: (_BROKEN_TIE, _UNTRAINED, _STRAY, "").index(row.problem))
 
     @property
     def problems(self) -> list[AuditRow]:
-        """The broken ties and the strays."""
+        """The broken ties, the untrained weights and the strays."""
         return [row for row in self.rows if row.problem]
 
     def __repr__(self) -> str:
@@ -90,11 +90,15 @@ def audit(obj: Any) -> Audit:
     losses = [node for node in nodes if _is_loss(node.value)]
     untied = dict(pair for loss in losses for pair in _untied_weights(loss)) | dict(_untied_optimizers(nodes))
     unused = {key for loss in losses for key in _unused_weights(loss.value)}
-    rows = []
+    own_losses = [loss for loss in losses if not any(is_updater(above.value) for above in loss.lineage())]
+    untrained = set(_untrained_weights(nodes, own_losses))
+    rows = list(_foreign_updaters(nodes, own_losses))
     for node in sorted((node for node in nodes if node.is_leaf), key=lambda node: node.position):
         problem, note, home = "", "", homes[node]
         if id(node.value) in untied:
             problem, note = _BROKEN_TIE, untied[id(node.value)]
+        elif id(node.value) in untrained:
+            problem, note = _UNTRAINED, "no optimizer here steps it"
         elif id(node.value) in unused or _is_in_stateless_copy(node):
             note = "only lends its shape"
         elif home and node.device is not None and node.device not in home:
@@ -165,3 +169,22 @@ def _untied_optimizers(nodes: list[Node]) -> Iterator[tuple[int, str]]:
         for parameter in group["params"]:
             if id(parameter) not in held:
                 yield id(parameter), "the optimizer steps it, but no module here holds it"
+
+
+def _untrained_weights(nodes: list[Node], losses: list[Node]) -> Iterator[int]:
+    """The parameters of a loss that all the optimizers beside it lack, such as SAC's ``log_alpha``."""
+    optimizers = [node.value for node in nodes if isinstance(node.value, torch.optim.Optimizer)]
+    stepped = {id(weight) for optimizer in optimizers for group in optimizer.param_groups for weight in group["params"]}
+    for loss in losses if optimizers else ():
+        yield from (
+            id(weight) for weight in loss.value.parameters() if weight.requires_grad and id(weight) not in stepped
+        )
+
+
+def _foreign_updaters(nodes: list[Node], losses: list[Node]) -> Iterator[AuditRow]:
+    """The updaters whose loss is none of those beside them."""
+    for node in nodes if losses else ():
+        if is_updater(node.value) and not any(loss.value is node.value.loss_module for loss in losses):
+            others = " or ".join(loss.path or "this one" for loss in losses)
+            note = f"updates the targets of another {type(node.value.loss_module).__name__} than {others}"
+            yield AuditRow(_BROKEN_TIE, node.path, "updater", None, None, note)

@@ -74,6 +74,10 @@ def instance_of(value: object, module: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
+def is_updater(value: object) -> bool:
+    return instance_of(value, "torchrl.objectives.utils", "TargetNetUpdater")
+
+
 def walk(roots: Iterable[tuple[str, Any]]) -> Iterator[Node]:
     """Everything under the named roots, once each and by its plainest path."""
     order = itertools.count()
@@ -92,8 +96,9 @@ def walk(roots: Iterable[tuple[str, Any]]) -> Iterator[Node]:
 
 
 def _obscurity(node: Node) -> int:
-    """A weight is named after its module, not after an optimizer or a cache, and publicly if it can be."""
-    if node.step.startswith("._cache") or (node.parent and isinstance(node.parent.value, torch.optim.Optimizer)):
+    """A weight is named after its module, not after an optimizer, an updater or a cache, and publicly if it can be."""
+    owner = node.parent.value if node.parent else None
+    if node.step.startswith("._cache") or isinstance(owner, torch.optim.Optimizer) or is_updater(owner):
         return 100
     return 3 if node.step.startswith("._") else 1
 

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import itertools
+import operator
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import nn
+from torch.distributions import Distribution, Transform
 
 from torchrl_devicefix.devices.specs import follow
 
@@ -17,7 +20,28 @@ Move = Callable[[torch.Tensor], torch.Tensor]
 def move_attributes(module: nn.Module, fn: Move, *names: str) -> None:
     # Through vars(), because tensordict's modules look up a missing attribute on the module that they wrap.
     attributes = vars(module)
-    attributes.update({name: follow(attributes[name], fn) for name in names if name in attributes})
+    attributes.update({name: _followed(attributes[name], fn) for name in names if name in attributes})
+
+
+def _followed(value: Any, fn: Move) -> Any:
+    """``follow``, which also looks into the transforms of ``torch.distributions``. They are copied, never changed."""
+    if isinstance(value, Transform | Distribution) and not isinstance(value, nn.Module):
+        # Both are caches, but an inverse holds its transform under the same name, and holds it strongly.
+        fresh = {"_inv": None} if isinstance(vars(value).get("_inv"), weakref.ref) else {}
+        fresh |= {"_cached_x_y": (None, None)} if "_cached_x_y" in vars(value) else {}
+        held = {name: entry for name, entry in vars(value).items() if name not in fresh}
+        if (moved := _followed(held, fn)) is held:
+            return value
+        twin = object.__new__(type(value))
+        vars(twin).update(moved, **fresh)
+        return twin
+    if isinstance(value, dict):
+        entries = {key: _followed(entry, fn) for key, entry in value.items()}
+        return value if all(entries[key] is entry for key, entry in value.items()) else entries
+    if type(value) in (list, tuple):
+        items = [_followed(item, fn) for item in value]
+        return value if all(map(operator.is_, items, value)) else type(value)(items)
+    return follow(value, fn)
 
 
 def assigned_move(module: nn.Module, state: Mapping[str, Any], prefix: str, metadata: Mapping[str, Any]) -> Move | None:

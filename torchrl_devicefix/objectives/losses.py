@@ -7,10 +7,27 @@ import torch
 import torchrl.objectives as stock
 from torchrl.objectives import deprecated
 
-from torchrl_devicefix.objectives import copying, discount, forward, loading, meta, moving
+from torchrl_devicefix.objectives import (
+    copying,
+    discount,
+    forward,
+    lazy_critics,
+    loading,
+    meta,
+    modes,
+    moving,
+    optimizers,
+)
 
 
-class LossModule(moving.MovesWhole, loading.Loads, copying.Copies, meta.LivesOnMeta):
+class LossModule(
+    optimizers.TakesOptimizersAlong,
+    moving.MovesWhole,
+    loading.Loads,
+    copying.Copies,
+    meta.LivesOnMeta,
+    modes.SwitchesModes,
+):
     """A base for your own loss that survives moves, casts, copies and loads, with the swap on or off."""
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -43,7 +60,7 @@ def _keep_discounts(drop_in: Any) -> None:
     drop_in.make_value_estimator = make_value_estimator
 
 
-class A2CLoss(stock.A2CLoss, LossModule):
+class A2CLoss(lazy_critics.A2CCritic, LossModule):
     pass
 
 
@@ -59,7 +76,7 @@ class CQLLoss(stock.CQLLoss, LossModule):
     pass
 
 
-class CrossQLoss(loading.CrossQLoads, LossModule):
+class CrossQLoss(loading.CrossQLoads, modes.CrossQModes, LossModule):
     pass
 
 
@@ -143,15 +160,15 @@ class OnlineDTLoss(stock.OnlineDTLoss, LossModule):
     pass
 
 
-class PPOLoss(meta.PPOOnMeta, LossModule):
+class PPOLoss(meta.PPOOnMeta, lazy_critics.PPOCritic, LossModule):
     pass
 
 
-class ClipPPOLoss(stock.ClipPPOLoss, PPOLoss):
+class ClipPPOLoss(lazy_critics.ClipPPOCritic, PPOLoss):
     pass
 
 
-class KLPENPPOLoss(stock.KLPENPPOLoss, PPOLoss):
+class KLPENPPOLoss(lazy_critics.KLPENPPOCritic, PPOLoss):
     pass
 
 
@@ -183,7 +200,7 @@ class RNDLoss(forward.RNDForward, LossModule):
     pass
 
 
-class ReinforceLoss(stock.ReinforceLoss, LossModule):
+class ReinforceLoss(lazy_critics.ReinforceCritic, LossModule):
     pass
 
 

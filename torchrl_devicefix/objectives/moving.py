@@ -13,7 +13,7 @@ from torch.nn.parameter import is_lazy
 from torchrl.envs import EnvBase
 
 from torchrl_devicefix.devices.backends import CPU
-from torchrl_devicefix.devices.specs import place
+from torchrl_devicefix.devices.envs import move_env
 from torchrl_devicefix.objectives.constants import constants_kept
 from torchrl_devicefix.objectives.lazy import move_lazy
 from torchrl_devicefix.objectives.slots import hidden_networks, parts
@@ -56,7 +56,9 @@ def move(loss: nn.Module, fn: Convert, move_registered: Callable[[Convert], obje
         for tensor in (own.get() for own, _ in unused):
             if not is_lazy(tensor) and tensor.is_floating_point():
                 tensor.data.fill_(torch.nan)  # no checkpoint of the loss holds it; see is_blank
-    _move_envs(loss, fn)
+    for _, module, _ in list(parts(loss)):
+        if isinstance(module, EnvBase):
+            move_env(module, fn)
 
 
 class _Conversion:
@@ -123,21 +125,3 @@ class _Conversion:
 def is_blank(tensor: torch.Tensor) -> bool:
     """Whether a tensor of an ensemble's template has had no values since ``to_empty``."""
     return tensor.is_floating_point() and tensor.numel() > 0 and bool(tensor.isnan().all())
-
-
-def _move_envs(loss: nn.Module, fn: Convert) -> None:
-    """An env casts its data to its own ``device``, which only its own ``to`` changes."""
-    for _, env, _ in list(parts(loss)):
-        if not isinstance(env, EnvBase) or env.device is None:
-            continue
-        was_on_meta = env.device.type == "meta"
-        device = fn(torch.empty(0, dtype=torch.uint8, device=CPU if was_on_meta else env.device)).device
-        on_meta = device.type == "meta" or any(tensor.is_meta for tensor in (*env.parameters(), *env.buffers()))
-        if on_meta or device == env.device:
-            continue
-        if was_on_meta:  # its own `to` would try to copy the specs
-            specs = {name: place(vars(env)[name], device) for name in ("_input_spec", "_output_spec")}
-            vars(env).update(specs, _device=device)
-            env.empty_cache()
-        else:
-            env.to(device)

@@ -13,6 +13,7 @@ import torchrl.objectives as stock
 from tensordict import TensorDict
 from torch.overrides import TorchFunctionMode
 
+from torchrl_devicefix.objectives.target_buffers import CarriesBuffers
 from torchrl_devicefix.objectives.ties import aliases
 from torchrl_devicefix.swap import Fix, Upstream, fix
 
@@ -33,7 +34,7 @@ class _AliasesOnMeta(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-class TargetNetUpdater(stock.TargetNetUpdater):
+class TargetNetUpdater(CarriesBuffers):
     @fix(FIX)
     def init_(self, upstream: Upstream) -> None:
         if self.initialized:

@@ -16,6 +16,12 @@ FIX = Fix(
     remedy="All three stay together.",
     after="torchrl.envs.llm",
 )
+COMPOSE = Fix(
+    "kl.compose",
+    "A KLRewardTransform cannot be put in a Compose, or be called, before it has an env.",
+    remedy="It can, and reads the tokens until an env says otherwise.",
+    after="torchrl.envs.llm",
+)
 
 
 def _apply(self: Any, upstream: Upstream, fn: Any, *args: Any, **kwargs: Any) -> Any:
@@ -37,15 +43,19 @@ def _step(self: Any, upstream: Upstream, tensordict: Any, next_tensordict: Any) 
         self._buffers["coef"] = self.coef.to(device)
     origin = _data_device(next_tensordict) or _data_device(tensordict)
     io_device = vars(self).get("_io_device")
-    if origin is None or (origin == device and io_device in (None, device)):
+    if origin is None or (origin == device and io_device is None):
         return upstream(tensordict, next_tensordict)
     vars(self)["_io_device"] = device
     try:
-        result = upstream(tensordict, next_tensordict).to(origin)
+        result = upstream(tensordict, next_tensordict)
     finally:
         if io_device is None:
             vars(self)["_io_device"] = None
-    return result.clear_device_() if next_tensordict.device is None else result
+    if result is next_tensordict:
+        return result
+    # Upstream has written into a copy. The inputs are here already, so only the outputs travel back.
+    outputs = result.select(*self.out_keys, strict=False).to(origin, non_blocking=False)
+    return next_tensordict.update(outputs.clear_device_() if next_tensordict.device is None else outputs)
 
 
 def _data_device(tensordict: Any) -> torch.device | None:
@@ -59,6 +69,10 @@ def _data_device(tensordict: Any) -> torch.device | None:
 class KLRewardTransform(stock.KLRewardTransform):
     _apply = fix(FIX)(_apply)
     _step = fix(FIX)(_step)
+
+    @fix(COMPOSE)
+    def action_key(self, upstream: Upstream) -> Any:
+        return ("tokens", "full") if self.parent is None else upstream()  # its model takes nothing else
 
     @fix(FIX)
     def __init__(self, upstream: Upstream, *args: Any, **kwargs: Any) -> None:

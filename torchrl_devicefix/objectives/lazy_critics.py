@@ -1,0 +1,109 @@
+"""A critic's lazy layers take their shapes from the first batch, before it is detached, stacked or held out."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torchrl.objectives as stock
+from tensordict import TensorDict, TensorDictBase, is_tensor_collection
+from torch import nn
+from torchrl.modules import set_recurrent_mode
+from torchrl.objectives import utils
+from torchrl.objectives.value import ValueEstimatorBase
+
+from torchrl_devicefix.objectives.lazy import has_lazy_tensors
+from torchrl_devicefix.objectives.subclasses import inherit_forward
+from torchrl_devicefix.swap import Fix, Upstream, fix
+
+FIX = Fix(
+    "losses.lazy_critics",
+    "Value estimators, and on-policy losses that compute their own advantage, fail on a critic with lazy layers.",
+    remedy="The layers take their shapes from the first batch.",
+)
+
+
+def _is_waiting(network: object) -> bool:
+    return not torch.compiler.is_compiling() and isinstance(network, nn.Module) and has_lazy_tensors(network)
+
+
+def _shape(network: Any, batch: TensorDictBase) -> None:
+    """Run the network once. In eval mode, so that running statistics do not see the batch twice."""
+    modes = {module: module.training for module in network.modules()}
+    try:
+        for module in modes:
+            module.training = False
+        with torch.no_grad():
+            network(batch.copy())
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
+
+
+def _batch_of(loss: Any, args: Any, kwargs: dict[str, Any]) -> TensorDictBase:
+    """A loss also takes its entries as separate tensors."""
+    batch = args[0] if args else kwargs.get("tensordict")
+    if is_tensor_collection(batch):
+        return batch  # type: ignore[return-value]
+    names = {key if isinstance(key, str) else "_".join(key): key for key in loss.in_keys}
+    entries = dict(zip(loss.in_keys, args, strict=False)) | {
+        names[name]: kwargs[name] for name in names.keys() & kwargs
+    }
+    return TensorDict(entries)
+
+
+def _forward(self: Any, upstream: Upstream, *args: Any, **kwargs: Any) -> Any:
+    if _is_waiting(self.critic_network):
+        batch = _batch_of(self, args, kwargs)
+        if batch.get(self.tensor_keys.advantage, None) is None:  # otherwise stock works, and draws in its own order
+            with set_recurrent_mode(True):
+                _shape(self.critic_network, batch)
+    return upstream(*args, **kwargs)
+
+
+class A2CCritic(stock.A2CLoss):
+    forward = fix(FIX)(_forward)
+
+
+class PPOCritic(stock.PPOLoss):
+    forward = fix(FIX)(_forward)
+
+
+class ClipPPOCritic(stock.ClipPPOLoss):
+    forward = fix(FIX)(_forward)
+
+
+class KLPENPPOCritic(stock.KLPENPPOLoss):
+    forward = fix(FIX)(_forward)
+
+
+class ReinforceCritic(stock.ReinforceLoss):
+    forward = fix(FIX)(_forward)
+
+
+class _EstimatorCritic(ValueEstimatorBase):
+    @fix(FIX)
+    def _call_value_nets(self, upstream: Upstream, data: TensorDictBase, *args: Any, **kwargs: Any) -> Any:
+        if _is_waiting(self.value_network):  # under vmap they could not draw their weights
+            _shape(self.value_network, data)
+        return upstream(data, *args, **kwargs)
+
+
+def _hold(holder: Any, upstream: Upstream, requires_grad: bool, *error: Any) -> None:
+    if not (holder.mode and _is_waiting(holder.network)):
+        return upstream(*error)
+    for weight in holder.network.parameters():  # a lazy one refuses the method, but not the attribute
+        weight.requires_grad = requires_grad
+
+
+class _HoldOut(utils.hold_out_net):
+    @fix(FIX)
+    def __enter__(self, upstream: Upstream) -> None:
+        _hold(self, upstream, False)
+
+    @fix(FIX)
+    def __exit__(self, upstream: Upstream, *error: Any) -> None:
+        _hold(self, upstream, True, *error)
+
+
+inherit_forward(FIX)

@@ -1,0 +1,79 @@
+"""The state of an optimizer follows the loss whose parameters it steps.
+
+A module does not know its optimizers. Those that have stepped are remembered by a hook and follow a move at once,
+which frees the old device. Any other, such as one that has only loaded its state, follows before its first step.
+"""
+
+from __future__ import annotations
+
+import importlib
+import weakref
+from typing import Any
+
+import torch
+import torchrl.objectives as stock
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+from torch.utils._pytree import tree_map_only
+from torch.utils.weak import WeakIdKeyDictionary
+
+from torchrl_devicefix.objectives.torch_hooks import GlobalHook
+from torchrl_devicefix.swap import Fix, Upstream, fix
+
+FIX = Fix(
+    "losses.optimizers",
+    "An optimizer that has state fails at its next step after the loss is moved or cast.",
+    remedy="Its state follows the loss's parameters.",
+)
+# torch's optimizers keep these in a precision of their own, and the first two on the CPU unless a kernel reads them.
+_ON_THE_HOST = ("step", "mu_product")
+_SCALARS = (*_ON_THE_HOST, "eta", "mu")
+
+_stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+# Each parameter of a loss that was asked to move, with the devices and dtypes that it has left.
+_left = WeakIdKeyDictionary()
+
+
+class TakesOptimizersAlong(stock.LossModule):
+    @fix(FIX)
+    def _apply(self, upstream: Upstream, *args: Any, **kwargs: Any) -> Any:
+        before = [(weight, {weight.device, weight.dtype}) for weight in self.parameters() if not is_lazy(weight)]
+        result = upstream(*args, **kwargs)
+        for weight, places in before:
+            _left[weight] = (_left.get(weight, set()) | places) - {weight.device, weight.dtype}
+        _HOOK.register()
+        moved = {id(weight) for weight, _ in before}
+        for optimizer in list(_stepped):
+            _follow(optimizer, moved)
+        return result
+
+
+def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    if not torch.compiler.is_compiling() and optimizer not in _stepped:
+        _stepped.add(optimizer)
+        _follow(optimizer, {id(weight) for weight in _left.keys()})  # noqa: SIM118 - it is no dict
+
+
+def _follow(optimizer: Optimizer, moved: set[int]) -> None:
+    # Another library's optimizer may keep its state apart on purpose, offloaded or in a higher precision.
+    is_torchs = type(optimizer).step.__module__.startswith("torch.optim.")
+    for group in optimizer.param_groups:
+        for weight in group["params"]:
+            if id(weight) in moved and not weight.is_meta and (state := optimizer.state.get(weight)):
+                state.update({key: _placed(key, value, weight, group, is_torchs) for key, value in state.items()})
+
+
+def _placed(key: str, value: Any, weight: torch.Tensor, group: dict[str, Any], is_torchs: bool) -> Any:
+    def place(tensor: torch.Tensor) -> torch.Tensor:
+        stays = key in _ON_THE_HOST and tensor.is_cpu and not (group.get("capturable") or group.get("fused"))
+        moves = not stays and (is_torchs or tensor.device in _left[weight])
+        is_cast = key not in _SCALARS and tensor.is_floating_point() and weight.is_floating_point()
+        is_cast = is_cast and (is_torchs or tensor.dtype in _left[weight])
+        return tensor.to(weight.device if moves else tensor.device, weight.dtype if is_cast else tensor.dtype)
+
+    return tree_map_only(torch.Tensor, place, value)
+
+
+_HOOK = GlobalHook(
+    FIX, importlib.import_module("torch.optim.optimizer"), "register_optimizer_step_pre_hook", _before_step
+)
