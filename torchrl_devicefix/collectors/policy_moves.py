@@ -42,7 +42,7 @@ class CollectorPolicyMoves(Collector):
         if env_dtype == weight.dtype:
             return upstream()
         policy = functools.partial(_run_in, self._wrapped_policy, env_dtype, weight.dtype)
-        with shadowed(self, _wrapped_policy_maybe_compiled=policy, _wrapped_policy_uncompiled=policy):
+        with shadowed(self, _wrapped_policy_maybe_compiled=policy):
             return upstream()
 
 

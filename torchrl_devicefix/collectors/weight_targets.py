@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -52,40 +53,46 @@ def _listed(worker_ids: Any) -> list[Any] | None:
 
 
 def _check(collector: Any, model_id: str, weights: Any, workers: list[Any] | None) -> None:
-    schemes, updater = collector._weight_sync_schemes or {}, collector.weight_updater
-    scheme = schemes.get(model_id)
-    targets: Mapping[Any, Any] = {}
-    if isinstance(scheme, SharedMemWeightSyncScheme) and scheme.shared_transport._unique_weights:
-        transport = scheme.shared_transport
-        targets = {worker: transport.unique_weights[at] for worker, at in transport._worker_to_weights_idx.items()}
-    elif isinstance(scheme, MultiProcessWeightSyncScheme):
-        targets = dict.fromkeys(scheme._instruction_queues, _weights_of(collector, model_id))
-    elif type(updater) is MultiProcessedWeightUpdater:
-        targets = updater._policy_weights
-    elif isinstance(collector, Collector) and not schemes and type(updater) in (VanillaWeightUpdater, type(None)):
-        own = _weights_of(collector, model_id) if updater is None else updater.policy_weights
-        workers = workers and [collector.worker_idx or 0 if _is_at(collector, one) else one for one in workers]
-        if workers == []:
-            raise ValueError("worker_ids is empty, so it names no worker to update.")
-        targets = {collector.worker_idx or 0: own}
-    if not targets:  # other schemes and updaters have their own idea of workers and of weights
+    scheme = (collector._weight_sync_schemes or {}).get(model_id)
+    if not (targets := _targets(collector, model_id, scheme)):
         return
-    if unknown := [worker for worker in workers or () if worker not in targets]:
-        raise ValueError(f"There is no worker {', '.join(map(str, unknown))}. The workers are {list(targets)}.")
+    if workers == []:
+        raise ValueError("worker_ids is empty, so it names no worker to update.")
+    if workers and isinstance(collector, Collector):  # its device names it too
+        home = collector.policy_device or collector.env_device
+        workers = [next(iter(targets)) if isinstance(one, torch.device) and one == home else one for one in workers]
     shares = weights if is_per_worker(weights) else dict.fromkeys(targets, weights)
-    if scheme is not None and (unknown := [worker for worker in shares if worker not in targets]):
+    if unknown := [worker for worker in (*(workers or ()), *(shares if scheme else ())) if worker not in targets]:
         raise ValueError(f"There is no worker {', '.join(map(str, unknown))}. The workers are {list(targets)}.")
-    named = [worker for worker in targets if worker in shares and (workers is None or worker in workers)]
-    if isinstance(scheme, SharedMemWeightSyncScheme) and not scheme.atomic and len(named) < len(targets):
-        _check_apart(scheme, targets, named)
-    for share, target in {(id(shares[w]), id(targets[w])): (shares[w], targets[w]) for w in named}.values():
-        if share is not None and target is not None:
-            _check_keys(share := as_tensordict(share), target)
-            check_shapes(share, target)
+    receivers = defaultdict(list)
+    for worker in targets.keys() & shares.keys() & set(workers or targets):
+        receivers[id(shares[worker])].append(worker)
+    for named in receivers.values():
+        if isinstance(scheme, SharedMemWeightSyncScheme) and not scheme.atomic and len(named) < len(targets):
+            _check_apart(scheme, targets, named)
+        share = as_tensordict(shares[named[0]])
+        for target in {id(targets[worker]): targets[worker] for worker in named}.values():
+            if target is not None:
+                _check_keys(share, target)
+                check_shapes(share, target)
 
 
-def _is_at(collector: Any, device: object) -> bool:
-    return isinstance(device, torch.device) and device == (collector.policy_device or collector.env_device)
+def _targets(collector: Any, model_id: str, scheme: Any) -> Mapping[Any, TensorDictBase | None]:
+    """Each worker, with its weights if they are known here. Empty for a scheme or an updater with its own rules."""
+    updater = collector.weight_updater
+    if isinstance(scheme, SharedMemWeightSyncScheme):
+        transport = scheme.shared_transport
+        return {worker: transport.unique_weights[at] for worker, at in transport._worker_to_weights_idx.items()}
+    if isinstance(scheme, MultiProcessWeightSyncScheme):
+        return dict.fromkeys(scheme._instruction_queues, _weights_of(collector, model_id))
+    if type(updater) is MultiProcessedWeightUpdater:
+        return updater._policy_weights
+    if isinstance(collector, Collector) and not collector._weight_sync_schemes:
+        if updater is None:
+            return {collector.worker_idx or 0: _weights_of(collector, model_id)}
+        if type(updater) is VanillaWeightUpdater:
+            return {collector.worker_idx or 0: updater.policy_weights}
+    return {}
 
 
 def _weights_of(collector: Any, model_id: str) -> TensorDictBase | None:

@@ -49,15 +49,13 @@ def _buffer_keys(updater: Any) -> Iterator[_Key]:
     loss = updater.loss_module
     pairs = (pair for pairs in functional_pairs(loss) for pair in pairs)
     # A noisy layer's buffers are a random draw, and a mean of draws is no draw.
-    skipped = {leaf.path for own, leaf in pairs if isinstance(own.get(), nn.Parameter) or _is_noisy(own.owner)}
+    skipped = {
+        leaf.path for own, leaf in pairs if isinstance(own.get(), nn.Parameter) or isinstance(own.owner, NoisyLinear)
+    }
     for name in updater._source_names:
         for slot in slots_of(getattr(loss, name), f"{name}."):
             if slot.path not in skipped and not isinstance(slot.get(), nn.Parameter):
                 yield name, slot.key
-
-
-def _is_noisy(module: object) -> bool:
-    return isinstance(module, NoisyLinear)
 
 
 def _carry(updater: Any, name: str, key: tuple[str, ...]) -> None:

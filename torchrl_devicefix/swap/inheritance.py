@@ -76,7 +76,7 @@ class _Task:
 
 def _launch_with_set_ups(instantiate_launcher: Callable[..., Any]) -> Callable[..., Any]:
     def instantiate(plugins: Any, hydra_context: Any, task_function: Any, config: Any) -> Any:
-        if not config.hydra.launcher._target_.endswith(".BasicLauncher"):  # that one starts no process
+        if not getattr(config.hydra.launcher, "_target_", "").endswith(".BasicLauncher"):  # it starts no process
             task_function = _Task(_Token(), task_function, _Token())
         return instantiate_launcher(plugins, hydra_context=hydra_context, task_function=task_function, config=config)
 

@@ -7,7 +7,7 @@ import torch
 from tensordict import TensorDict
 from torch import nn
 from torchrl.data import Categorical, Composite, Unbounded
-from torchrl.envs import EnvBase, TransformedEnv
+from torchrl.envs import Compose, EnvBase, TransformedEnv
 from torchrl.envs.llm.transforms import KLRewardTransform, RetrieveLogProb
 
 from tests.objectives.zoo import ROWS, STEPS, WORDS, LanguageModel, batch_for
@@ -117,3 +117,23 @@ def test_retrieve_log_prob_follows_its_model(accelerator):
     retrieve = RetrieveLogProb(model, assistant_only=False, device=accelerator).cpu()
     turn = batch_for("GRPOLoss").set("next", TensorDict(batch_size=[ROWS]))
     torch.testing.assert_close(retrieve(turn)["next", "log_probs", "full"], expected)
+
+
+@pytest.mark.fixes("kl.compose", raises=AttributeError)
+def test_it_works_in_a_compose_with_and_without_an_env(accelerator):
+    expected = reward(transform())
+    torch.testing.assert_close(reward(Compose(transform()).to(accelerator)), expected)
+    turn = batch_for("GRPOLoss").set(("next", "reward"), torch.ones(ROWS, STEPS, 1))
+    torch.testing.assert_close(Compose(transform()).to(accelerator)(turn)["next", "reward"], expected)
+
+
+@pytest.mark.fixes("kl.move", raises=KeyError)
+@pytest.mark.parametrize("data_on", ["cpu", None])
+def test_retrieve_log_prob_writes_into_its_input(data_on, accelerator):
+    model = LanguageModel()
+    expected = model(batch_for("GRPOLoss"))["log_probs", "full"]
+    turn = batch_for("GRPOLoss").select("tokens")
+    turn = turn if data_on is None else turn.to(data_on)
+    result = RetrieveLogProb(model, assistant_only=False).to(accelerator)(turn)
+    torch.testing.assert_close(turn["log_probs", "full"], expected)
+    assert result is turn
