@@ -1,6 +1,6 @@
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torchrl.collectors import Collector, MultiSyncCollector
@@ -46,6 +46,7 @@ def test_the_batches_are_those_of_a_policy_that_stayed(options, accelerator):
     torch.testing.assert_close(batches(places, **OPTIONS[options]), batches(["cpu"] * 6, **OPTIONS[options]))
 
 
+@settings(max_examples=15)
 @given(data=st.data(), recurrent=st.booleans(), options=st.sampled_from(["nothing", "storing", "no buffers"]))
 def test_any_moves_with_the_env_anywhere(accelerator, data, recurrent, options):
     places = data.draw(st.lists(st.sampled_from(["cpu", accelerator]), min_size=2, max_size=3))

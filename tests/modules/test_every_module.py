@@ -13,6 +13,7 @@ from torch import nn
 from torch.distributions import AffineTransform, ComposeTransform, TanhTransform
 from torchrl.data import Bounded, Composite, OneHot, Unbounded
 from torchrl.envs import ExplorationType, ModelBasedEnvBase, set_exploration_type
+from torchrl.modules.models.cross_group_critic import CrossCriticGroupSpec
 from torchrl.modules.models.exploration import gSDEModule
 from torchrl.modules.models.tdmpc2 import TdMpc2QEnsemble, _TdMpc2PolicyPrior
 from torchrl.objectives.value import TDLambdaEstimator
@@ -61,7 +62,12 @@ def tdmpc2_planner():
     loss = zoo.factory("TdMpc2Loss")()
     parts = {type(child): child for child in loss.children()}
     prior = next(child for child in loss.children() if isinstance(getattr(child, "module", None), _TdMpc2PolicyPrior))
-    return {"world_model": parts[modules.WorldModel], "policy_prior": prior, "q_ensemble": parts[TdMpc2QEnsemble]}
+    return {
+        "world_model": parts[modules.WorldModel],
+        "policy_prior": prior,
+        "q_ensemble": parts[TdMpc2QEnsemble],
+        "action_dim": 2,
+    }
 
 
 def rssm(cls):
@@ -99,12 +105,31 @@ REQUIRED = {
     "posterior": posterior,
     **dict.fromkeys(["p", "dropout", "unimix", "vmin", "log_std_min"], lambda: 0.5),
 }
+RECURRENT = {"input_size": 2, "hidden_size": 2, "in_key": "observation", "out_key": "features"}
+TEAM = {"centralized": False, "share_params": True}
 SPECIAL = {
     "TdMpc2Planner": tdmpc2_planner,
-    "QValueModule": lambda: {"spec": OneHot(2)},
-    "DistributionalQValueModule": lambda: {"spec": OneHot(2)},
+    **dict.fromkeys(["QValueModule", "DistributionalQValueModule"], lambda: {"spec": OneHot(2)}),
+    **dict.fromkeys(["QValueActor", "DistributionalQValueActor"], lambda: {"spec": OneHot(2), "module": nn.Identity()}),
+    **dict.fromkeys(["DreamerV3BlockGRU", "DreamerV3BlockGRUCell"], lambda: {"hidden_size": 8}),
+    **dict.fromkeys(["LSTMModule", "GRUModule"], RECURRENT.copy),
+    **dict.fromkeys(["MultiAgentMLP", "MultiAgentConvNet"], TEAM.copy),
+    "TransformerModule": lambda: {**RECURRENT, "num_heads": 1, "max_seq_len": 4},
+    "DreamerV3ImageDecoder": lambda: {"in_features": 8},
+    "MLP": lambda: {"out_features": 2},
+    "ConsistentDropoutModule": lambda: {"in_keys": "observation"},
+    "CrossGroupCritic": lambda: {"group_map": {"team": CrossCriticGroupSpec(2, 2, "observation", "value")}},
+    "LMHeadActorValueOperator": lambda: {
+        "base_model": nn.ModuleDict({"lm_head": nn.Linear(2, 2), "transformer": nn.Identity()})
+    },
+    "SafeProbabilisticTensorDictSequential": lambda: {"*": [layer(), build(modules.SafeProbabilisticModule)]},
+    "ComposeValueTransform": lambda: {"*": [modules.SymLogValueTransform()]},
 }
-NOT_BUILT = set()
+NOT_BUILT = {
+    *("NormalParamWrapper", "EGreedyWrapper", "AdditiveGaussianWrapper", "OrnsteinUhlenbeckProcessWrapper"),  # removed
+    *("MultiAgentNetBase", "_CrossGroupNet"),  # built as part of another
+    *("SGLangWrapper", "vLLMWrapper", "GPT2RewardModel"),  # they need a server or a download
+}
 
 
 def build(cls):
@@ -117,10 +142,9 @@ def build(cls):
 
 
 def left_behind(module, is_there):
-    for node in walk([("", module)]):
-        in_template = node.is_leaf and node.device == torch.device("meta")
-        if (node.is_leaf or isinstance(node.value, torch.device)) and not in_template and not is_there(node):
-            yield node.path
+    held = (node for node in walk([("", module)]) if node.is_leaf or isinstance(node.value, torch.device))
+    stateless = torch.device("meta")
+    return [node.path for node in held if getattr(node.value, "device", None) != stateless and not is_there(node.value)]
 
 
 BUILT = [cls for cls in every_class() if not inspect.isabstract(cls) and cls.__name__ not in NOT_BUILT]
@@ -128,13 +152,26 @@ BUILT = [cls for cls in every_class() if not inspect.isabstract(cls) and cls.__n
 
 @pytest.mark.parametrize("cls", BUILT, ids=lambda cls: cls.__name__)
 def test_nothing_stays_behind(cls, accelerator):
-    parent = nn.ModuleList([build(cls)]).double()
-    assert not list(left_behind(parent, lambda node: getattr(node.value, "dtype", None) != torch.float32))
-    parent.float().to(accelerator)
-    assert not list(left_behind(parent, lambda node: getattr(node.value, "device", node.value) == accelerator))
+    try:
+        parent = nn.ModuleList([build(cls)])
+    except ImportError as error:
+        pytest.skip(str(error))
+    uncast = left_behind(parent.double(), lambda value: getattr(value, "dtype", None) != torch.float32)
+    assert all(path.endswith(("betas", "alphas", "alphas_cumprod")) for path in uncast), uncast  # float32 by design
+    unmoved = left_behind(parent.float().to(accelerator), lambda value: getattr(value, "device", value) == accelerator)
+    assert set(unmoved) <= {"0.advantage_module._device"}  # an estimator reads that only while it is built
 
 
-@pytest.mark.fixes("modules.attributes", raises=(RuntimeError, AssertionError))
+def test_a_transformer_goes_on_and_takes_its_cache_along(accelerator):
+    module = build(modules.TransformerModule)
+    batch = TensorDict(observation=torch.ones(1, 2), is_init=torch.ones(1, 1, dtype=torch.bool), batch_size=[1])
+    with torch.no_grad():
+        expected = module(batch.copy())["features"]
+        assert not left_behind(module.to(accelerator), lambda value: getattr(value, "device", value) == accelerator)
+        torch.testing.assert_close(module(batch.to(accelerator))["features"].cpu(), expected)
+
+
+@pytest.mark.fixes("modules.attributes", raises=(RuntimeError, AttributeError))
 @pytest.mark.parametrize("through_a_parent", [False, True])
 def test_gsde_squashes_as_before_and_the_given_transform_stays(through_a_parent, accelerator):
     noise, inputs = (

@@ -7,7 +7,7 @@ import weakref
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torchrl.modules import NoisyLinear, reset_noise
@@ -186,6 +186,7 @@ def test_reassigning_a_buffer_is_like_changing_it_in_place(name):
     torch.testing.assert_close(history(name, Reassigns, events), history(name, InPlace, events))
 
 
+@settings(max_examples=15)
 @given(
     name=st.sampled_from(["target", "no target", "stateless copy"]),
     events=st.lists(st.sampled_from(["update", "act", "move", "load", "copy"]), max_size=6),

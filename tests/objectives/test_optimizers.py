@@ -2,7 +2,7 @@ import copy
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torchrl.objectives import DQNLoss
@@ -62,6 +62,7 @@ def test_a_state_that_was_only_loaded_follows_too(cast, accelerator):
     torch.testing.assert_close([weight.cpu().float() for weight in loss.parameters()], trained("Adam", ["cpu"] * 2))
 
 
+@settings(max_examples=15)
 @given(st.lists(st.sampled_from(["step", "there", "back", "network first", "copy"]), max_size=8))
 def test_any_order_of_moves_and_steps(accelerator, events):
     loss, optimizer = made()

@@ -19,7 +19,8 @@ def register():
 
 def seen():
     board = sys.modules.get("torchrl_devicefix.swap.switchboard")
-    return {"marks": sorted(set(marks)), "fixes": board and [name for name in board.selection() if "cluster" not in name]}
+    fixes = board and [name for name in board.selection() if "cluster" not in name]
+    return {"marks": sorted(set(marks)), "fixes": fixes}
 """
 EXPECTED = {"marks": ["from the parent"], "fixes": ["losses.move"]}
 SWEEP = """

@@ -68,7 +68,7 @@ def _check(collector: Any, model_id: str, weights: Any, workers: list[Any] | Non
     for worker in targets.keys() & shares.keys() & set(workers or targets):
         receivers[id(shares[worker])].append(worker)
     for named in receivers.values():
-        if isinstance(scheme, SharedMemWeightSyncScheme) and not scheme.atomic and len(named) < len(targets):
+        if _is_read_in_place(scheme) and len(named) < len(targets):
             _check_apart(scheme, targets, named)
         share = as_tensordict(shares[named[0]])
         for target in {id(targets[worker]): targets[worker] for worker in named}.values():
@@ -80,11 +80,11 @@ def _check(collector: Any, model_id: str, weights: Any, workers: list[Any] | Non
 def _targets(collector: Any, model_id: str, scheme: Any) -> Mapping[Any, TensorDictBase | None]:
     """Each worker, with its weights if they are known here. Empty for a scheme or an updater with its own rules."""
     updater = collector.weight_updater
+    if isinstance(scheme, MultiProcessWeightSyncScheme):  # a subclass of the next
+        return dict.fromkeys(scheme._instruction_queues, _weights_of(collector, model_id))
     if isinstance(scheme, SharedMemWeightSyncScheme):
         transport = scheme.shared_transport
         return {worker: transport.unique_weights[at] for worker, at in transport._worker_to_weights_idx.items()}
-    if isinstance(scheme, MultiProcessWeightSyncScheme):
-        return dict.fromkeys(scheme._instruction_queues, _weights_of(collector, model_id))
     if type(updater) is MultiProcessedWeightUpdater:
         return updater._policy_weights
     if isinstance(collector, Collector) and not collector._weight_sync_schemes:
@@ -100,6 +100,11 @@ def _weights_of(collector: Any, model_id: str) -> TensorDictBase | None:
         if isinstance(model := _resolve_model(collector, model_id), nn.Module):
             return TensorDict.from_module(model)
     return None
+
+
+def _is_read_in_place(scheme: object) -> bool:
+    is_shared = isinstance(scheme, SharedMemWeightSyncScheme) and not isinstance(scheme, MultiProcessWeightSyncScheme)
+    return is_shared and not scheme.atomic  # type: ignore[attr-defined]
 
 
 def _check_apart(scheme: Any, buffers: Mapping[int, TensorDictBase], named: list[int]) -> None:

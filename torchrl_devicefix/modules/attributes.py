@@ -23,12 +23,14 @@ FIX = Fix(
     "gSDE's transform and other modules' plain attributes stay behind in a move, and gSDE's `to` may drop it.",
     remedy="They follow their module.",
 )
-_HELD: dict[type, str] = {
-    gSDEModule: "transform",
-    LowLevelController: "decision_spec",
-    _OrnsteinUhlenbeckProcess: "x0",
-    stock.PUCTScore: "c",
-    stock.UCBScore: "c",
+_HELD: dict[type, tuple[str, ...]] = {
+    gSDEModule: ("transform",),
+    LowLevelController: ("decision_spec",),
+    _OrnsteinUhlenbeckProcess: ("x0",),
+    stock.PUCTScore: ("c",),
+    stock.UCBScore: ("c",),
+    stock.RBFController: ("max_action",),
+    stock.TransformerModule: ("_kv_cache", "_positions"),
 }
 # Where a module sends its inputs, or would make a tensor.
 _DEVICES: dict[type, str] = {
@@ -40,7 +42,9 @@ _DEVICES: dict[type, str] = {
 
 
 def _move(module: Any, fn: Move) -> None:
-    move_attributes(module, fn, *(name for cls, name in _HELD.items() if isinstance(module, cls)))
+    move_attributes(module, fn, *(name for cls, names in _HELD.items() if isinstance(module, cls) for name in names))
+    for primer in vars(module).get("_primer_templates", ()):  # a LowLevelController's, in a plain list
+        move_attributes(primer, fn, "primers", "default_value")
     for cls, name in _DEVICES.items():
         if isinstance(module, cls) and (device := vars(module).get(name)) is not None:
             start = "cpu" if torch.device(device).type == "meta" else device

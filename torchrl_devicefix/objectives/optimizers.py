@@ -31,7 +31,7 @@ _SCALARS = (*_ON_THE_HOST, "eta", "mu")
 
 _stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 # Each parameter of a loss that was asked to move, with the devices and dtypes that it has left.
-_left = WeakIdKeyDictionary()
+_ever_left = WeakIdKeyDictionary()
 
 
 class TakesOptimizersAlong(stock.LossModule):
@@ -39,36 +39,43 @@ class TakesOptimizersAlong(stock.LossModule):
     def _apply(self, upstream: Upstream, *args: Any, **kwargs: Any) -> Any:
         before = [(weight, {weight.device, weight.dtype}) for weight in self.parameters() if not is_lazy(weight)]
         result = upstream(*args, **kwargs)
+        left = {id(weight): places - {weight.device, weight.dtype} for weight, places in before}
         for weight, places in before:
-            _left[weight] = (_left.get(weight, set()) | places) - {weight.device, weight.dtype}
+            _ever_left[weight] = (_ever_left.get(weight, set()) | places) - {weight.device, weight.dtype}
         _HOOK.register()
-        moved = {id(weight) for weight, _ in before}
         for optimizer in list(_stepped):
-            _follow(optimizer, moved)
+            _follow(optimizer, left)
         return result
 
 
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    if not torch.compiler.is_compiling() and optimizer not in _stepped:
+    _meet(optimizer)
+
+
+@torch.compiler.assume_constant_result  # in a compiled step it runs once, while that is traced
+def _meet(optimizer: Optimizer) -> None:
+    if optimizer not in _stepped:
         _stepped.add(optimizer)
-        _follow(optimizer, {id(weight) for weight in _left.keys()})  # noqa: SIM118 - it is no dict
+        _follow(optimizer, {id(weight): places for weight, places in _ever_left.items()})
 
 
-def _follow(optimizer: Optimizer, moved: set[int]) -> None:
-    # Another library's optimizer may keep its state apart on purpose, offloaded or in a higher precision.
+def _follow(optimizer: Optimizer, left: dict[int, set[Any]]) -> None:
+    # Another library's optimizer may keep its state apart on purpose, offloaded or in a higher precision. So only
+    # what is where the weight was follows. torch's also catch up with a network that was moved before its loss.
     is_torchs = type(optimizer).step.__module__.startswith("torch.optim.")
     for group in optimizer.param_groups:
         for weight in group["params"]:
-            if id(weight) in moved and not weight.is_meta and (state := optimizer.state.get(weight)):
-                state.update({key: _placed(key, value, weight, group, is_torchs) for key, value in state.items()})
+            if id(weight) in left and not weight.is_meta and (state := optimizer.state.get(weight)):
+                origins = None if is_torchs else left[id(weight)]
+                state.update({key: _placed(key, value, weight, group, origins) for key, value in state.items()})
 
 
-def _placed(key: str, value: Any, weight: torch.Tensor, group: dict[str, Any], is_torchs: bool) -> Any:
+def _placed(key: str, value: Any, weight: torch.Tensor, group: dict[str, Any], origins: set[Any] | None) -> Any:
     def place(tensor: torch.Tensor) -> torch.Tensor:
         stays = key in _ON_THE_HOST and tensor.is_cpu and not (group.get("capturable") or group.get("fused"))
-        moves = not stays and (is_torchs or tensor.device in _left[weight])
+        moves = not stays and (origins is None or tensor.device in origins)
         is_cast = key not in _SCALARS and tensor.is_floating_point() and weight.is_floating_point()
-        is_cast = is_cast and (is_torchs or tensor.dtype in _left[weight])
+        is_cast = is_cast and (origins is None or tensor.dtype in origins)
         return tensor.to(weight.device if moves else tensor.device, weight.dtype if is_cast else tensor.dtype)
 
     return tree_map_only(torch.Tensor, place, value)

@@ -9,7 +9,7 @@ import torch
 import torchrl.objectives as stock
 from tensordict import TensorDict
 from torch import nn
-from torch.nn.parameter import is_lazy
+from torch.nn.parameter import UninitializedTensorMixin
 from torchrl.modules import NoisyLinear
 
 from torchrl_devicefix.objectives.slots import functional_pairs, slots_of
@@ -61,7 +61,7 @@ def _buffer_keys(updater: Any) -> Iterator[_Key]:
 def _carry(updater: Any, name: str, key: tuple[str, ...]) -> None:
     loss = updater.loss_module
     source, target = getattr(loss, name).get(key), getattr(loss, f"target_{name}").get(key)
-    if is_lazy(source):
+    if isinstance(source, UninitializedTensorMixin):  # torch.compile cannot trace is_lazy
         return
     if source.shape != target.shape or source.dtype != target.dtype:  # the network has reassigned it
         slot = next(slot for slot in slots_of(getattr(loss, f"target_{name}")) if slot.key == key)

@@ -127,7 +127,7 @@ def test_it_works_in_a_compose_with_and_without_an_env(accelerator):
     torch.testing.assert_close(Compose(transform()).to(accelerator)(turn)["next", "reward"], expected)
 
 
-@pytest.mark.fixes("kl.move", raises=KeyError)
+@pytest.mark.fixes("kl.move", raises=(KeyError, RuntimeError))
 @pytest.mark.parametrize("data_on", ["cpu", None])
 def test_retrieve_log_prob_writes_into_its_input(data_on, accelerator):
     model = LanguageModel()
