@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torchrl.modules import NoisyLinear, reset_noise
 from torchrl.objectives import DDPGLoss, DQNLoss, HardUpdate, SACLoss, SoftUpdate, TargetNetUpdater
+from torchrl.objectives.value import TD0Estimator
 
 from tests.objectives import zoo
 from tests.stock import stock_torchrl
@@ -215,3 +216,14 @@ def test_a_buffer_may_change_its_shape():
     layer.mean = torch.ones(zoo.OBS)
     updater.step()
     assert torch.equal(target(loss, "mean"), torch.ones(zoo.OBS))
+
+
+def test_a_loss_and_an_estimator_still_compile_to_one_graph():
+    loss, batch = dqn(InPlace(zoo.OBS)), zoo.batch_for("DQNLoss")
+    expected = copy.deepcopy(loss)(batch.copy())["loss"]
+    loss.make_value_estimator()
+    assert torch.compile(loss, backend="eager", fullgraph=True)(batch.copy())["loss"] == expected
+    estimator = TD0Estimator(gamma=0.9, value_network=zoo.latent_value(), deactivate_vmap=True)
+    batch["next", "state"] = batch["observation"]
+    compiled = torch.compile(estimator.value_estimate, backend="eager", fullgraph=True)
+    assert torch.equal(compiled(batch.copy()), estimator.value_estimate(batch.copy()))

@@ -116,3 +116,11 @@ def test_the_hooks_go_with_the_swap_and_a_drop_in_brings_its_own(accelerator):
         assert not _global_optimizer_pre_hooks and not nn.modules.module._global_buffer_registration_hooks
         got = trained("Adam", ["cpu", accelerator], torchrl_devicefix.DQNLoss)
     torch.testing.assert_close(got, trained("Adam", ["cpu"] * 2))
+
+
+def test_a_compiled_step_follows():
+    loss, optimizer = made()
+    loss(zoo.batch_for("DQNLoss"))["loss"].backward()
+    torch.compile(optimizer.step, backend="eager")()
+    loss.double()
+    assert {state["exp_avg"].dtype for state in optimizer.state.values()} == {torch.float64}

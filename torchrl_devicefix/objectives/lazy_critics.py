@@ -8,6 +8,7 @@ import torch
 import torchrl.objectives as stock
 from tensordict import TensorDict, TensorDictBase, is_tensor_collection
 from torch import nn
+from torchrl.envs import step_mdp
 from torchrl.modules import set_recurrent_mode
 from torchrl.objectives import utils
 from torchrl.objectives.value import ValueEstimatorBase
@@ -84,26 +85,25 @@ class ReinforceCritic(stock.ReinforceLoss):
 class _EstimatorCritic(ValueEstimatorBase):
     @fix(FIX)
     def _call_value_nets(self, upstream: Upstream, data: TensorDictBase, *args: Any, **kwargs: Any) -> Any:
-        if _is_waiting(self.value_network):  # under vmap they could not draw their weights
-            _shape(self.value_network, data)
-        return upstream(data, *args, **kwargs)
+        if not _is_waiting(self.value_network):
+            return upstream(data, *args, **kwargs)
+        _shape(self.value_network, data)  # under vmap they could not draw their weights
+        with utils.hold_out_net(self.value_network):
+            return upstream(data, *args, **kwargs)
 
-
-def _hold(holder: Any, upstream: Upstream, requires_grad: bool, *error: Any) -> None:
-    if not (holder.mode and _is_waiting(holder.network)):
-        return upstream(*error)
-    for weight in holder.network.parameters():  # a lazy one refuses the method, but not the attribute
-        weight.requires_grad = requires_grad
+    @fix(FIX)
+    def _next_value(self, upstream: Upstream, tensordict: TensorDictBase, target_params: Any, kwargs: Any) -> Any:
+        if target_params is None and _is_waiting(self.value_network):
+            _shape(self.value_network, step_mdp(tensordict, keep_other=False))
+        return upstream(tensordict, target_params, kwargs)
 
 
 class _HoldOut(utils.hold_out_net):
     @fix(FIX)
-    def __enter__(self, upstream: Upstream) -> None:
-        _hold(self, upstream, False)
-
-    @fix(FIX)
-    def __exit__(self, upstream: Upstream, *error: Any) -> None:
-        _hold(self, upstream, True, *error)
+    def __init__(self, upstream: Upstream, network: nn.Module) -> None:
+        upstream(network)
+        if _is_waiting(network):  # a lazy weight refuses `requires_grad_`; it is held out once it has its shape
+            self.mode = False
 
 
 inherit_forward(FIX)

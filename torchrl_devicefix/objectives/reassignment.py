@@ -12,7 +12,7 @@ from typing import Any, cast
 
 import torch
 import torchrl.objectives as stock
-from tensordict import TensorDictBase
+from tensordict import _contextlib
 from torch import nn
 from torch._C import _functorch
 from torch.nn.parameter import is_lazy
@@ -21,6 +21,7 @@ from torchrl_devicefix.objectives.slots import Slot, is_tensordict, slots_of
 from torchrl_devicefix.objectives.ties import Tie, aliases, restore
 from torchrl_devicefix.objectives.torch_hooks import GlobalHook
 from torchrl_devicefix.swap import Fix, Upstream, fix_function
+from torchrl_devicefix.swap.overrides import Override, overrides_of
 
 FIX = Fix(
     "losses.reassigned_buffers",
@@ -44,7 +45,7 @@ class _Buffers:
 
 _losses: weakref.WeakKeyDictionary[nn.Module, _Buffers | None] = weakref.WeakKeyDictionary()
 _changed: weakref.WeakSet[_Buffers] = weakref.WeakSet()
-_LOSS, _TENSORDICT = cast(Any, stock.LossModule), cast(Any, TensorDictBase)
+_LOSS = cast(Any, stock.LossModule)
 
 
 @fix_function(FIX, "convert_to_functional", _LOSS)
@@ -54,13 +55,21 @@ def _watch(loss: nn.Module, upstream: Upstream, *args: Any, **kwargs: Any) -> No
     _losses[loss] = None
 
 
-@fix_function(FIX, "__exit__", _TENSORDICT)
-def _exit(tensordict: TensorDictBase, upstream: Upstream, *error: Any) -> Any:
-    result = upstream(*error)
+def _leave_module(*args: Any) -> Any:
+    result = _contextlib._reverse_to_module(*args)
     if not torch.compiler.is_compiling() and _changed:
         for buffers in list(_changed):
             _hand_back(buffers)
     return result
+
+
+class _EndOfBlock(Override):
+    """Takes the place of tensordict's entry in its table, since torch.compile cannot trace a wrapped ``__exit__``."""
+
+    def switch(self, live: bool) -> None:
+        if live != self.live:
+            _contextlib.LAST_OP_MAPS["to_module"] = self.body if live else getattr(self.target, self.name)
+        self.live = live
 
 
 def _children(loss: nn.Module) -> list[int]:
@@ -143,3 +152,4 @@ def _hand_back(buffers: _Buffers) -> None:
 
 
 GlobalHook(FIX, nn.modules.module, "register_module_buffer_registration_hook", _on_assignment)
+overrides_of[FIX.name].append(_EndOfBlock(_contextlib, "_reverse_to_module", _leave_module))
