@@ -13,6 +13,7 @@ from torch import nn
 from torch.distributions import AffineTransform, ComposeTransform, TanhTransform
 from torchrl.data import Bounded, Composite, OneHot, Unbounded
 from torchrl.envs import ExplorationType, ModelBasedEnvBase, set_exploration_type
+from torchrl.modules.llm import TransformersWrapper
 from torchrl.modules.models.cross_group_critic import CrossCriticGroupSpec
 from torchrl.modules.models.exploration import gSDEModule
 from torchrl.modules.models.tdmpc2 import TdMpc2QEnsemble, _TdMpc2PolicyPrior
@@ -199,3 +200,8 @@ def test_a_planner_plans_where_it_is(cls, way, accelerator):
         planner.to(accelerator)
     batch = batch.to(accelerator)
     assert planner(batch.clear_device_() if "without" in way else batch)["action"].device == accelerator
+
+
+@pytest.mark.fixes("modules.llm_device")
+def test_a_language_model_sends_its_inputs_to_where_it_is(accelerator):
+    assert build(TransformersWrapper).to(accelerator)._device == accelerator

@@ -6,6 +6,7 @@ from typing import Any
 
 from torchrl import collectors as stock
 
+from torchrl_devicefix.collectors.weight_targets import BaseCollectorWeightTargets
 from torchrl_devicefix.collectors.weights import BaseCollectorWeights
 from torchrl_devicefix.devices.backends import is_accelerator
 from torchrl_devicefix.devices.location import spec_devices, weights_device
@@ -39,7 +40,7 @@ def _take_pool(collector: Any, pool: Any) -> None:
         collector._env_device = env_devices.pop()
 
 
-class AsyncBatchedCollector(stock.AsyncBatchedCollector, BaseCollectorWeights):
+class AsyncBatchedCollector(stock.AsyncBatchedCollector, BaseCollectorWeights, BaseCollectorWeightTargets):
     """A ``torchrl.collectors.AsyncBatchedCollector`` whose policy and envs may be apart with no device arguments."""
 
     _env_pool = adds(FIX)(property(_pool, _take_pool))  # type: ignore[type-var]

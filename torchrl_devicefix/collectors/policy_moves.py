@@ -26,13 +26,13 @@ _DEVICE, _DTYPE = "_weights_device", "_weights_dtype"
 
 class CollectorPolicyMoves(Collector):
     @fix(FIX)
-    def _setup_policy_and_weights(self, upstream: Upstream, policy: Any) -> None:
+    def _setup_policy_and_weights(self: Any, upstream: Upstream, policy: Any) -> None:
         upstream(policy)
         if (weight := _first_weight(self)) is not None:
             vars(self).update({_DEVICE: weight.device, _DTYPE: weight.dtype})
 
     @fix(FIX)
-    def rollout(self, upstream: Upstream) -> TensorDictBase:
+    def rollout(self: Any, upstream: Upstream) -> TensorDictBase:
         weight = _first_weight(self)
         if weight is None:
             return upstream()

@@ -4,18 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 import torchrl.modules as stock
 from torch import nn
-from torchrl.modules.llm import TransformersWrapper
 from torchrl.modules.models.exploration import gSDEModule
 from torchrl.modules.models.multiagent import Mixer
 from torchrl.modules.tensordict_module.controllers import LowLevelController
 from torchrl.modules.tensordict_module.exploration import _OrnsteinUhlenbeckProcess
 from torchrl.modules.vla import VLAWrapperBase
 
-from torchrl_devicefix.devices.specs import follow
-from torchrl_devicefix.modules.moves import Move, assigned_move, move_attributes
+from torchrl_devicefix.modules.moves import Move, assigned_move, move_attributes, move_device
 from torchrl_devicefix.swap import Fix, Upstream, fix
 
 FIX = Fix(
@@ -36,7 +33,6 @@ _HELD: dict[type, tuple[str, ...]] = {
 _DEVICES: dict[type, str] = {
     Mixer: "device",
     stock.ValueNorm: "_device",
-    TransformersWrapper: "_device",
     VLAWrapperBase: "device",
 }
 
@@ -46,9 +42,8 @@ def _move(module: Any, fn: Move) -> None:
     for primer in vars(module).get("_primer_templates", ()):  # a LowLevelController's, in a plain list
         move_attributes(primer, fn, "primers", "default_value")
     for cls, name in _DEVICES.items():
-        if isinstance(module, cls) and (device := vars(module).get(name)) is not None:
-            start = "cpu" if torch.device(device).type == "meta" else device
-            vars(module)[name] = follow(torch.empty(0, dtype=torch.uint8, device=start), fn).device
+        if isinstance(module, cls):
+            move_device(module, fn, name)
 
 
 def _apply(self: Any, upstream: Upstream, fn: Move, *args: Any, **kwargs: Any) -> Any:

@@ -23,11 +23,18 @@ def move_attributes(module: nn.Module, fn: Move, *names: str) -> None:
     attributes.update({name: _followed(attributes[name], fn) for name in names if name in attributes})
 
 
+def move_device(module: nn.Module, fn: Move, name: str) -> None:
+    """Update an attribute that names a device. ``None`` stays, since it means "wherever the data is"."""
+    if (device := vars(module).get(name)) is not None:
+        start = "cpu" if torch.device(device).type == "meta" else device
+        vars(module)[name] = follow(torch.empty(0, dtype=torch.uint8, device=start), fn).device
+
+
 def _followed(value: Any, fn: Move) -> Any:
     """``follow``, which also looks into the transforms of ``torch.distributions``. They are copied, never changed."""
     if isinstance(value, Transform | Distribution) and not isinstance(value, nn.Module):
         # Both are caches, but an inverse holds its transform under the same name, and holds it strongly.
-        fresh = {"_inv": None} if isinstance(vars(value).get("_inv"), weakref.ref) else {}
+        fresh: dict[str, Any] = {"_inv": None} if isinstance(vars(value).get("_inv"), weakref.ref) else {}
         fresh |= {"_cached_x_y": (None, None)} if "_cached_x_y" in vars(value) else {}
         held = {name: entry for name, entry in vars(value).items() if name not in fresh}
         if (moved := _followed(held, fn)) is held:

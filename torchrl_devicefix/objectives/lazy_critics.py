@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 import torch
@@ -11,11 +12,11 @@ from torch import nn
 from torchrl.envs import step_mdp
 from torchrl.modules import set_recurrent_mode
 from torchrl.objectives import utils
-from torchrl.objectives.value import ValueEstimatorBase
+from torchrl.objectives.value import ValueEstimatorBase, advantages
 
 from torchrl_devicefix.objectives.lazy import has_lazy_tensors
 from torchrl_devicefix.objectives.subclasses import inherit_forward
-from torchrl_devicefix.swap import Fix, Upstream, fix
+from torchrl_devicefix.swap import Fix, Upstream, fix, fix_function
 
 FIX = Fix(
     "losses.lazy_critics",
@@ -98,12 +99,11 @@ class _EstimatorCritic(ValueEstimatorBase):
         return upstream(tensordict, target_params, kwargs)
 
 
-class _HoldOut(utils.hold_out_net):
-    @fix(FIX)
-    def __init__(self, upstream: Upstream, network: nn.Module) -> None:
-        upstream(network)
-        if _is_waiting(network):  # a lazy weight refuses `requires_grad_`; it is held out once it has its shape
-            self.mode = False
+# The name, because torch.compile cannot trace a wrapped method of the class.
+@fix_function(FIX, "hold_out_net", advantages)
+def _hold_out(upstream: Upstream, network: nn.Module) -> Any:
+    """A lazy weight refuses ``requires_grad_``. The methods above hold it out once it has its shape."""
+    return contextlib.nullcontext() if _is_waiting(network) else upstream(network)
 
 
 inherit_forward(FIX)

@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
+from torchrl_devicefix.objectives.slots import hidden_networks
 from torchrl_devicefix.objectives.torch_hooks import GlobalHook
 from torchrl_devicefix.swap import Fix, Upstream, fix
 
@@ -37,7 +38,9 @@ _ever_left = WeakIdKeyDictionary()
 class TakesOptimizersAlong(stock.LossModule):
     @fix(FIX)
     def _apply(self, upstream: Upstream, *args: Any, **kwargs: Any) -> Any:
-        before = [(weight, {weight.device, weight.dtype}) for weight in self.parameters() if not is_lazy(weight)]
+        borrowed = (weight for _, network in hidden_networks(self) for weight in network.parameters())
+        weights = {*self.parameters(), *borrowed}
+        before = [(weight, {weight.device, weight.dtype}) for weight in weights if not is_lazy(weight)]
         result = upstream(*args, **kwargs)
         left = {id(weight): places - {weight.device, weight.dtype} for weight, places in before}
         for weight, places in before:

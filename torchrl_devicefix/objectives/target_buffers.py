@@ -9,7 +9,6 @@ import torch
 import torchrl.objectives as stock
 from tensordict import TensorDict
 from torch import nn
-from torch.nn.parameter import UninitializedTensorMixin
 from torchrl.modules import NoisyLinear
 
 from torchrl_devicefix.objectives.slots import functional_pairs, slots_of
@@ -27,12 +26,12 @@ _Key = tuple[str, tuple[str, ...]]
 
 class CarriesBuffers(stock.TargetNetUpdater):
     @fix(FIX)
-    def init_(self, upstream: Upstream) -> None:
+    def init_(self: Any, upstream: Upstream) -> None:
         upstream()
         vars(self)[_KEYS] = list(_buffer_keys(self))
 
     @fix(FIX)
-    def step(self, upstream: Upstream) -> None:
+    def step(self: Any, upstream: Upstream) -> None:
         upstream()
         if not hasattr(self, _KEYS) and not torch.compiler.is_compiling():  # it was made without this fix
             vars(self)[_KEYS] = list(_buffer_keys(self))
@@ -61,7 +60,7 @@ def _buffer_keys(updater: Any) -> Iterator[_Key]:
 def _carry(updater: Any, name: str, key: tuple[str, ...]) -> None:
     loss = updater.loss_module
     source, target = getattr(loss, name).get(key), getattr(loss, f"target_{name}").get(key)
-    if isinstance(source, UninitializedTensorMixin):  # torch.compile cannot trace is_lazy
+    if isinstance(source, nn.UninitializedBuffer):  # torch.compile cannot trace is_lazy
         return
     if source.shape != target.shape or source.dtype != target.dtype:  # the network has reassigned it
         slot = next(slot for slot in slots_of(getattr(loss, f"target_{name}")) if slot.key == key)
