@@ -12,10 +12,8 @@ from typing import Any
 
 import torch
 import torchrl.objectives as stock
-from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
-from torch.utils.weak import WeakIdKeyDictionary
 
 from torchrl_devicefix.objectives.slots import hidden_networks
 from torchrl_devicefix.objectives.torch_hooks import GlobalHook
@@ -31,24 +29,28 @@ _ON_THE_HOST = ("step", "mu_product")
 _SCALARS = (*_ON_THE_HOST, "eta", "mu")
 
 _stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-# Each parameter of a loss that was asked to move, with the devices and dtypes that it has left.
-_ever_left = WeakIdKeyDictionary()
+# For each loss that was asked to move, the devices and dtypes that each parameter has left, by the parameter's id.
+# Not by the parameter itself, which torch could not swap while there is a weak reference to it.
+_ever_left: weakref.WeakKeyDictionary[Any, dict[int, set[Any]]] = weakref.WeakKeyDictionary()
 
 
 class TakesOptimizersAlong(stock.LossModule):
     @fix(FIX)
     def _apply(self, upstream: Upstream, *args: Any, **kwargs: Any) -> Any:
-        borrowed = (weight for _, network in hidden_networks(self) for weight in network.parameters())
-        weights = {*self.parameters(), *borrowed}
-        before = [(weight, {weight.device, weight.dtype}) for weight in weights if not is_lazy(weight)]
+        before, earlier = _places(self), _ever_left.get(self, {})
         result = upstream(*args, **kwargs)
-        left = {id(weight): places - {weight.device, weight.dtype} for weight, places in before}
-        for weight, places in before:
-            _ever_left[weight] = (_ever_left.get(weight, set()) | places) - {weight.device, weight.dtype}
+        after = _places(self)
+        left = {key: before[key] - after[key] for key in before.keys() & after.keys()}
+        _ever_left[self] = {key: (places | earlier.get(key, set())) - after[key] for key, places in left.items()}
         _HOOK.register()
         for optimizer in list(_stepped):
             _follow(optimizer, left)
         return result
+
+
+def _places(loss: Any) -> dict[int, set[Any]]:
+    borrowed = (weight for _, network in hidden_networks(loss) for weight in network.parameters())
+    return {id(weight): {weight.device, weight.dtype} for weight in (*loss.parameters(), *borrowed)}
 
 
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
@@ -59,7 +61,8 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
 def _meet(optimizer: Optimizer) -> None:
     if optimizer not in _stepped:
         _stepped.add(optimizer)
-        _follow(optimizer, {id(weight): places for weight, places in _ever_left.items()})
+        for loss, left in list(_ever_left.items()) if optimizer.state else ():
+            _follow(optimizer, {key: left[key] for key in left.keys() & _places(loss)})
 
 
 def _follow(optimizer: Optimizer, left: dict[int, set[Any]]) -> None:
