@@ -41,9 +41,8 @@ def _move(module: Any, fn: Move) -> None:
     move_attributes(module, fn, *(name for cls, names in _HELD.items() if isinstance(module, cls) for name in names))
     for primer in vars(module).get("_primer_templates", ()):  # a LowLevelController's, in a plain list
         move_attributes(primer, fn, "primers", "default_value")
-    for cls, name in _DEVICES.items():
-        if isinstance(module, cls):
-            move_device(module, fn, name)
+    for name in (name for cls, name in _DEVICES.items() if isinstance(module, cls)):
+        move_device(module, fn, name)
 
 
 def _apply(self: Any, upstream: Upstream, fn: Move, *args: Any, **kwargs: Any) -> Any:
