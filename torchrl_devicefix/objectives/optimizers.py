@@ -1,0 +1,92 @@
+"""The state of an optimizer follows the loss whose parameters it steps.
+
+A module does not know its optimizers. Those that have stepped are remembered by a hook and follow a move at once,
+which frees the old device. Any other, such as one that has only loaded its state, follows before its first step.
+"""
+
+from __future__ import annotations
+
+import importlib
+import weakref
+from typing import Any
+
+import torch
+import torchrl.objectives as stock
+from torch.optim import Optimizer
+from torch.utils._pytree import tree_map_only
+
+from torchrl_devicefix.objectives.slots import hidden_networks
+from torchrl_devicefix.objectives.torch_hooks import GlobalHook
+from torchrl_devicefix.swap import Fix, Upstream, fix
+
+FIX = Fix(
+    "losses.optimizers",
+    "An optimizer that has state fails at its next step after the loss is moved or cast.",
+    remedy="Its state follows the loss's parameters.",
+)
+# torch's optimizers keep these in a precision of their own, and the first two on the CPU unless a kernel reads them.
+_ON_THE_HOST = ("step", "mu_product")
+_SCALARS = (*_ON_THE_HOST, "eta", "mu")
+
+_stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+# For each loss that was asked to move, the devices and dtypes that each parameter has left, by the parameter's id.
+# Not by the parameter itself, which torch could not swap while there is a weak reference to it.
+_ever_left: weakref.WeakKeyDictionary[Any, dict[int, set[Any]]] = weakref.WeakKeyDictionary()
+
+
+class TakesOptimizersAlong(stock.LossModule):
+    @fix(FIX)
+    def _apply(self, upstream: Upstream, *args: Any, **kwargs: Any) -> Any:
+        before, earlier = _places(self), _ever_left.get(self, {})
+        result = upstream(*args, **kwargs)
+        after = _places(self)
+        left = {key: before[key] - after[key] for key in before.keys() & after.keys()}
+        _ever_left[self] = {key: (places | earlier.get(key, set())) - after[key] for key, places in left.items()}
+        _HOOK.register()
+        for optimizer in list(_stepped):
+            _follow(optimizer, left)
+        return result
+
+
+def _places(loss: Any) -> dict[int, set[Any]]:
+    borrowed = (weight for _, network in hidden_networks(loss) for weight in network.parameters())
+    return {id(weight): {weight.device, weight.dtype} for weight in (*loss.parameters(), *borrowed)}
+
+
+def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    _meet(optimizer)
+
+
+@torch.compiler.assume_constant_result  # in a compiled step it runs once, while that is traced
+def _meet(optimizer: Optimizer) -> None:
+    if optimizer not in _stepped:
+        _stepped.add(optimizer)
+        for loss, left in list(_ever_left.items()) if optimizer.state else ():
+            _follow(optimizer, {key: left[key] for key in left.keys() & _places(loss)})
+
+
+def _follow(optimizer: Optimizer, left: dict[int, set[Any]]) -> None:
+    # Another library's optimizer may keep its state apart on purpose, offloaded or in a higher precision. So only
+    # what is where the weight was follows. torch's also catch up with a network that was moved before its loss.
+    is_torchs = type(optimizer).step.__module__.startswith("torch.optim.")
+    for group in optimizer.param_groups:
+        for weight in group["params"]:
+            if id(weight) in left and not weight.is_meta and (state := optimizer.state.get(weight)):
+                origins = None if is_torchs else left[id(weight)]
+                state.update({key: _placed(key, value, weight, group, origins) for key, value in state.items()})
+
+
+def _placed(key: str, value: Any, weight: torch.Tensor, group: dict[str, Any], origins: set[Any] | None) -> Any:
+    def place(tensor: torch.Tensor) -> torch.Tensor:
+        stays = key in _ON_THE_HOST and tensor.is_cpu and not (group.get("capturable") or group.get("fused"))
+        moves = not stays and (origins is None or tensor.device in origins)
+        is_cast = key not in _SCALARS and tensor.is_floating_point() and weight.is_floating_point()
+        is_cast = is_cast and (origins is None or tensor.dtype in origins)
+        return tensor.to(weight.device if moves else tensor.device, weight.dtype if is_cast else tensor.dtype)
+
+    return tree_map_only(torch.Tensor, place, value)
+
+
+_HOOK = GlobalHook(
+    FIX, importlib.import_module("torch.optim.optimizer"), "register_optimizer_step_pre_hook", _before_step
+)
