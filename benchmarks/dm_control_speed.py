@@ -89,9 +89,13 @@ def cheetah(**options: object) -> EnvBase:
     return DMControlEnv("cheetah", "run", _seed=0, **options)
 
 
-def stacked_cheetah() -> EnvBase:
+def stacked(env: EnvBase) -> EnvBase:
     join = CatTensors(["position", "velocity"], "observation")
-    return TransformedEnv(cheetah(), Compose(join, DoubleToFloat(), CatFrames(4, dim=-1, in_keys=["observation"])))
+    return TransformedEnv(env, Compose(join, DoubleToFloat(), CatFrames(4, dim=-1, in_keys=["observation"])))
+
+
+def stacked_cheetah() -> EnvBase:
+    return stacked(cheetah())
 
 
 def time_task(domain: str, task: str, rounds: int) -> dict[str, float]:
@@ -104,6 +108,7 @@ def time_task(domain: str, task: str, rounds: int) -> dict[str, float]:
     for kind, set_up in {"step": step_loop, "rollout": rollout}.items():
         contenders[f"stock {kind}"] = (stock, functools.partial(set_up, make))
         contenders[f"plugin {kind}"] = (plugin, functools.partial(set_up, make))
+    contenders["plugin policy"] = (plugin, functools.partial(policy_rollout, make))
     return {name: seconds / STEPS * 1e6 for name, seconds in median_seconds(contenders, rounds).items()}
 
 
@@ -114,6 +119,7 @@ def print_tasks(times: dict[str, dict[str, float]]) -> None:
         cells = {name: f"{time:.0f}" for name, time in row.items()}
         for kind in ("step", "rollout"):
             cells[f"plugin {kind}"] += f" ({row[f'stock {kind}'] / row[f'plugin {kind}']:.1f}x)"
+        cells["plugin policy"] += f" ({row['plugin policy'] / row['dm_control']:.2f} of dm_control's)"
         print(f"| {task} | {' | '.join(cells.values())} |")
 
 

@@ -33,7 +33,7 @@ from torchrl.envs import (
 from tests.envs.dm_control.helpers import SMALL, Walk, assert_same, cartpole, play
 from tests.stock import stock_torchrl
 from torchrl_devicefix.diagnostics import count_transfers
-from torchrl_devicefix.envs.dm_control.fast.transitions import unbatched
+from torchrl_devicefix.envs.dm_control.fast.transitions import assembled
 from torchrl_devicefix.testing import late_copies
 
 
@@ -328,5 +328,5 @@ def test_stepping_keeps_nothing():
 
 
 def test_the_shortcut_builds_an_ordinary_tensordict():
-    assert vars(unbatched({}, None)) == vars(TensorDict._new_unsafe({}, torch.Size()))
-    assert not [name for name, value in vars(unbatched(None, None)).items() if isinstance(value, dict | list | set)]
+    assert vars(assembled({}, None)) == vars(TensorDict._new_unsafe({}, torch.Size()))
+    assert not [name for name, value in vars(assembled(None, None)).items() if isinstance(value, dict | list | set)]

@@ -27,6 +27,8 @@ class DMControlEnv(_Suite, DMControlWrapper, metaclass=_Workers):  # type: ignor
     """torchrl's ``DMControlEnv``. It takes upstream's arguments, those of ``DMControlWrapper``, and these.
 
     Keyword Args:
+        num_envs: Makes one env of batch size ``[num_envs]``, whose physics runs on threads. It needs MuJoCo 4.2.
+        num_threads: The number of those threads. By default, that of the CPUs which the process may run on.
         render_kwargs: Passed to ``physics.render``, such as ``{"height": 84, "width": 84}``.
         task_kwargs: Passed to the task, such as ``{"time_limit": 5}``.
         visualize_reward: Whether the colours in rendered frames show the reward.

@@ -13,7 +13,7 @@ WRAPPER_OPTIONS = ("from_pixels", "pixels_only", "camera_id", "render_kwargs", "
 # What torchrl has taken out before the env is built.
 ENV_OPTIONS = (
     *("device", "batch_size", "frame_skip", "allow_done_after_reset", "spec_locked", "convert_actions_to_numpy"),
-    *("num_workers", "auto_reset", "auto_reset_replace", "policy", "compile"),
+    *("num_envs", "num_threads", "num_workers", "auto_reset", "auto_reset_replace", "policy", "compile"),
 )
 SEED_NAMES = ("seed", "_seed")
 

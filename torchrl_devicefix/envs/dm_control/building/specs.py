@@ -37,7 +37,7 @@ class _Specs(stock.DMControlWrapper):
 
     @fix(FIX)
     def _make_specs(self, upstream: Upstream, env: Any) -> None:
-        dtype = self.__dict__["_float_dtype"] = _dtype_for(self.device, self.__dict__.get("_float_dtype"))
+        dtype = self.__dict__["_float_dtype"] = dtype_for(self.device, self.__dict__.get("_float_dtype"))
         simulator = self._env
         native = self.__dict__["_native_specs"] = {
             "observation": structures.observation_entries(simulator.observation_spec()),
@@ -101,17 +101,17 @@ class _Specs(stock.DMControlWrapper):
         device, dtype, *_ = torch._C._nn._parse_to(*args, **kwargs)
         if device is None and dtype is None:
             return self
-        _cast(self, _dtype_for(device or self.device, parse_dtype(dtype) or self.__dict__.get("_float_dtype")))
+        cast(self, dtype_for(device or self.device, parse_dtype(dtype) or self.__dict__.get("_float_dtype")))
         return self if device is None else upstream(device)
 
     @fix(FIX)
     def float(self, upstream: Upstream) -> Any:
-        _cast(self, torch.float32)
+        cast(self, torch.float32)
         return upstream()
 
     @fix(FIX)
     def double(self, upstream: Upstream) -> Any:
-        _cast(self, _dtype_for(self.device, torch.float64))
+        cast(self, dtype_for(self.device, torch.float64))
         return upstream()
 
 
@@ -130,7 +130,7 @@ def converted_action_spec(env: Any) -> Any:
     return spec if differs else None
 
 
-def _dtype_for(device: torch.device | None, wanted: torch.dtype | None) -> torch.dtype | None:
+def dtype_for(device: torch.device | None, wanted: torch.dtype | None) -> torch.dtype | None:
     if wanted not in (None, torch.float64) or not is_accelerator(device):
         return wanted
     torch.empty(1, device=device)  # a device that is missing gets its own error
@@ -143,7 +143,7 @@ def _dtype_for(device: torch.device | None, wanted: torch.dtype | None) -> torch
     return wanted
 
 
-def _cast(env: Any, dtype: torch.dtype | None) -> None:
+def cast(env: Any, dtype: torch.dtype | None) -> None:
     if dtype is env.__dict__.get("_float_dtype"):
         return
     env.__dict__["_float_dtype"] = dtype

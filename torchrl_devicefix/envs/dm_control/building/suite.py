@@ -11,6 +11,7 @@ import torchrl.envs
 from torchrl._utils import seed_generator
 from torchrl.envs.libs import dm_control as stock
 
+from torchrl_devicefix.envs.dm_control.batch.making import make_batch
 from torchrl_devicefix.envs.dm_control.building import arguments
 from torchrl_devicefix.envs.dm_control.building.seeding import seed_of
 from torchrl_devicefix.state.seeds import note_seed
@@ -18,7 +19,7 @@ from torchrl_devicefix.swap import Fix, Upstream, adds, fix
 
 ARGUMENTS = Fix(
     "dm_control.arguments",
-    "DMControlEnv refuses render_kwargs and seed, and a subclass ignores num_workers.",
+    "DMControlEnv refuses num_envs, render_kwargs and seed, and a subclass ignores num_workers.",
     remedy="It takes them, and a misspelt name gets the nearest right one.",
     after="torchrl.envs.libs.dm_control",
 )
@@ -28,22 +29,40 @@ REBUILD = Fix(
     remedy="It rebuilds the env and its specs.",
     after="torchrl.envs.libs.dm_control",
 )
+_LIBRARY_MODULES = (stock.__name__, "torchrl_devicefix.envs.dm_control.drop_ins")
 _SEEDS = {*arguments.SEED_NAMES, "random"}
 
 
 class _Workers(stock._DMControlMeta):
     @fix(ARGUMENTS)
     def __call__(cls, upstream: Upstream, *args: Any, num_workers: int | None = None, **kwargs: Any) -> Any:
-        seed = kwargs.get("seed")
-        if num_workers is None or int(num_workers) <= 1 or (cls.__name__ == "DMControlEnv" and seed is None):
-            return upstream(*args, num_workers=num_workers, **kwargs)
-        arguments.pop_seed(dict(kwargs))
-        makers = []
-        for _ in range(int(num_workers)):
-            makers.append(functools.partial(cls, *args, **kwargs))
-            if seed is not None:  # each worker gets the seed that set_seed would give it
-                seed = kwargs["seed"] = seed_generator(seed)
-        return torchrl.envs.ParallelEnv(len(makers), makers, metadata_from_workers=True)
+        if "num_envs" in kwargs or "num_threads" in kwargs:
+            if kwargs.get("num_envs") is not None and num_workers not in (None, 1):
+                raise ValueError("num_envs steps envs on threads, and num_workers in processes. Give one of them.")
+            if cls.__module__ in _LIBRARY_MODULES:
+                return make_batch(cls, args, {**kwargs, "num_workers": num_workers}, is_subclass=False)
+            try:  # a subclass may have arguments of its own by these names
+                return _make(cls, upstream, args, num_workers, dict(kwargs))
+            except _UnclaimedBatchError:
+                return make_batch(cls, args, {**kwargs, "num_workers": num_workers}, is_subclass=True)
+        return _make(cls, upstream, args, num_workers, kwargs)
+
+
+class _UnclaimedBatchError(TypeError):
+    """``num_envs`` or ``num_threads`` has come as far as the task."""
+
+
+def _make(cls: Any, upstream: Upstream, args: tuple[Any, ...], num_workers: int | None, kwargs: dict[str, Any]) -> Any:
+    seed = kwargs.get("seed")
+    if num_workers is None or int(num_workers) <= 1 or (cls.__name__ == "DMControlEnv" and seed is None):
+        return upstream(*args, num_workers=num_workers, **kwargs)
+    arguments.pop_seed(dict(kwargs))
+    makers = []
+    for _ in range(int(num_workers)):
+        makers.append(functools.partial(cls, *args, **kwargs))
+        if seed is not None:  # each worker gets the seed that set_seed would give it
+            seed = kwargs["seed"] = seed_generator(seed)
+    return torchrl.envs.ParallelEnv(len(makers), makers, metadata_from_workers=True)
 
 
 class _Suite(stock.DMControlEnv):
@@ -114,6 +133,8 @@ def _task_kwargs(env_name: str, task_name: str, kwargs: dict[str, Any]) -> dict[
     from dm_control import suite
     from dm_control.rl import control
 
+    if unclaimed := sorted(kwargs.keys() & {"num_envs", "num_threads"}):
+        raise _UnclaimedBatchError(f"{unclaimed[0]} can be given only in the call that makes an env.")
     nested = kwargs.pop("task_kwargs", None) or {}
     make_task = suite._DOMAINS[env_name].SUITE[task_name]
     arguments.check_names(nested, make_task, "task_kwargs")

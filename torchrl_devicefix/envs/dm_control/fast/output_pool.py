@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
-from torchrl_devicefix.envs.dm_control.fast.transitions import unbatched
+from torchrl_devicefix.envs.dm_control.fast.transitions import assembled
 
 _AT_A_TIME = 16
 _LARGEST_BYTES = 1 << 14
@@ -54,6 +54,6 @@ class OutputPool:
         self._freed_together.clear()
         rows = [{key: np.zeros(shape, dtype) for key, shape, dtype in self._layout} for _ in range(_AT_A_TIME)]
         self._ready = [
-            (unbatched({key: torch.from_numpy(array) for key, array in row.items()}, self._device), row) for row in rows
+            (assembled({key: torch.from_numpy(array) for key, array in row.items()}, self._device), row) for row in rows
         ]
         self._freed_together = [list(tensordict._tensordict.values()) for tensordict, _ in self._ready]

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 from torchrl.data import tensor_specs
+from torchrl.envs.libs import dm_control as stock
 
 from torchrl_devicefix.devices.backends import CPU
 from torchrl_devicefix.devices.packing import upload_packed
@@ -16,8 +17,10 @@ from torchrl_devicefix.envs.dm_control.building import structures
 from torchrl_devicefix.envs.dm_control.building.specs import converted_action_spec
 from torchrl_devicefix.envs.dm_control.fast import frame_skip
 from torchrl_devicefix.envs.dm_control.fast.output_pool import OutputPool
-from torchrl_devicefix.envs.dm_control.fast.transitions import NO_BATCH, unbatched
+from torchrl_devicefix.envs.dm_control.fast.suite_step import LAST, SuiteStep
+from torchrl_devicefix.envs.dm_control.fast.transitions import NO_BATCH, assembled
 from torchrl_devicefix.envs.dm_control.settings import ledger_of
+from torchrl_devicefix.envs.dm_control.tasks.review import is_suite_task
 from torchrl_devicefix.state.ledger import AT_REST
 from torchrl_devicefix.swap import Fix, StandIn
 
@@ -44,7 +47,6 @@ _NUMPY_DTYPES = {
     getattr(torch, name): np.dtype(name)
     for name in ("float64", "float32", "int64", "int32", "int16", "int8", "uint8", "bool")
 }
-LAST = 2  # dm_env.StepType.LAST
 
 
 class Stepper:
@@ -61,11 +63,17 @@ class Stepper:
             native is None or (not structures.is_nest(native) and bool(native.shape))
         )
         self.action_dtype = native.dtype if native is not None and self.action_is_array else None
-        self.is_suite_task = self.action_is_array and _is_suite_task(env._env)
+        self.is_suite_task = self.action_is_array and is_suite_task(env._env)
+        self._suite_step = SuiteStep(env._env) if self.is_suite_task else None
+        natives = env.__dict__.get("_native_specs", {}).get("observation") if self.is_suite_task else None
+        self.has_native_shapes = natives is not None and {key: spec.shape or (1,) for key, spec in natives.items()} == {
+            key: shape for key, (shape, _) in self.observations.items()
+        }
+        self.layout = {key: _layout(spec) for key, spec in env.full_done_spec.items()}
+        self.layout |= {**self.observations, "reward": (self.reward_shape, self.reward_dtype)}
         self.pixel_wrappers = frame_skip.pixel_wrappers(env._env)
         self.step_mdp = env._step_mdp
         self._pool: OutputPool | None = None
-        self._uploaded_flags: list[tuple[torch.Tensor, bool]] = []
 
     def simulate(self, env: Any, action: Any) -> tuple[Any, Any]:
         """Return the last frame's time step, and the sum of the rewards."""
@@ -74,6 +82,12 @@ class Stepper:
         if self.action_dtype is not None:
             action = action.astype(self.action_dtype)
         frames = env.wrapper_frame_skip
+        if (suite_step := self._suite_step) is not None and not env._env._reset_next_step:
+            if not suite_step.is_current():
+                suite_step = self._suite_step = SuiteStep(env._env)
+            if (objection := suite_step.objection()) is None:
+                return suite_step.run(action, frames)
+            _FORMULAS.decline(objection)
         if frames == 1:
             time_step = env._env.step(action)
             reward = time_step.reward
@@ -112,17 +126,10 @@ class Stepper:
             arrays[flag] = np.array([flag in raised])
         tensors = self.tensors(arrays)
         if not self.on_host:
-            self._uploaded_flags = [(tensors[flag], flag in raised) for flag in FLAGS]
+            note_uploaded_flags(env, [(tensors[flag], flag in raised) for flag in FLAGS])
         elif self.is_suite_task and self._pool is None and OutputPool.suit(arrays, time_step.observation):
             self._pool = OutputPool(arrays, time_step.observation, self.device)
-        return unbatched(tensors, self.device), bool(raised)
-
-    def host_value(self, flag: torch.Tensor) -> bool | None:
-        """The value of a flag that the last step sent to the device, unless something has written to it since."""
-        for uploaded, value in self._uploaded_flags:
-            if flag is uploaded and not flag.is_inference() and not flag._version:
-                return value
-        return None
+        return assembled(tensors, self.device), bool(raised)
 
     def tensors(self, arrays: dict[str, np.ndarray]) -> dict[str, torch.Tensor]:
         tensors = {key: torch.from_numpy(array) for key, array in arrays.items()}
@@ -133,6 +140,8 @@ class Stepper:
 
 # Off the instances, so that their pickles need no plugin. The first item is the env's own cached _StepMDP.
 _steppers: weakref.WeakKeyDictionary[Any, tuple[Any, Any, Stepper | None]] = weakref.WeakKeyDictionary()
+_uploaded_flags: weakref.WeakKeyDictionary[Any, list[tuple[torch.Tensor, bool]]] = weakref.WeakKeyDictionary()
+_FORMULAS = StandIn(FIX, stock.DMControlWrapper)  # it only notes reasons: tasks/review.py watches dm_control
 
 
 def raised_flags(time_step: Any) -> tuple[str, ...]:
@@ -169,10 +178,21 @@ def stepper_for(env: Any, bypassed: StandIn) -> Stepper | None:
 def is_any_set(env: Any, flags: list[torch.Tensor]) -> bool:
     """Whether one of these done flags, which come from ``env`` or from transforms on it, is set. At most one wait."""
     if all(flag.is_cpu for flag in flags):
-        return any(flags)
-    *_, stepper = _steppers.get(env, (None,))
-    values = [None if stepper is None else stepper.host_value(flag) for flag in flags]
+        return any(flag if flag.ndim < 2 else flag.any() for flag in flags)
+    values = [_host_value(env, flag) for flag in flags]
     return bool(torch.stack(flags).any()) if None in values else any(values)
+
+
+def note_uploaded_flags(env: Any, flags: list[tuple[torch.Tensor, bool]]) -> None:
+    """Remember the done flags that a step sent to the device, each with whether any of it is set."""
+    _uploaded_flags[env] = flags
+
+
+def _host_value(env: Any, flag: torch.Tensor) -> bool | None:
+    for uploaded, value in _uploaded_flags.get(env, ()):
+        if flag is uploaded and not flag.is_inference() and not flag._version:  # nothing has written to it since
+            return value
+    return None
 
 
 def _has_plain_specs(env: Any) -> bool:
@@ -190,11 +210,6 @@ def _has_plain_specs(env: Any) -> bool:
         and all(type(spec) in _ARRAY_SPECS and spec.dtype in _NUMPY_DTYPES for spec in outputs)
         and all(spec.device == (env.device or CPU) and -1 not in spec.shape for spec in outputs)
     )
-
-
-def _is_suite_task(simulator: Any) -> bool:
-    task_module = type(getattr(simulator, "task", None)).__module__
-    return type(simulator).__module__ == "dm_control.rl.control" and task_module.startswith("dm_control.suite.")
 
 
 def _layout(spec: Any) -> tuple[tuple[int, ...], np.dtype[Any]]:

@@ -11,6 +11,7 @@ from torchrl.data import Composite, NonTensor
 from torchrl.envs import TransformedEnv
 from torchrl.envs.libs import dm_control as stock
 
+from torchrl_devicefix.envs.dm_control.batch.env import BatchedDMControlEnv
 from torchrl_devicefix.envs.dm_control.fast import transitions
 from torchrl_devicefix.envs.dm_control.fast.stepper import is_any_set
 from torchrl_devicefix.swap import Fix, StandIn, Upstream, fix
@@ -21,6 +22,7 @@ FIX = Fix(
     remedy="It skips them, with the same results.",
     after="torchrl.envs.libs.dm_control",
 )
+_BASES = (stock.DMControlWrapper, BatchedDMControlEnv)
 _STEP_MDP = transitions.step_mdp_gate(FIX)
 
 
@@ -46,7 +48,9 @@ class _FastTransformed(TransformedEnv):
         self, upstream: Upstream, tensordict: TensorDictBase
     ) -> tuple[TensorDictBase, TensorDictBase]:
         layout = _layout_for(self)
-        if layout is None or not transitions.is_plain(tensordict) or layout.device not in (None, tensordict._device):
+        if layout is None or not transitions.is_plain(tensordict, layout.shape):
+            return upstream(tensordict)
+        if layout.device not in (None, tensordict._device):
             return upstream(tensordict)
         tensordict, root = _step(self, layout, tensordict)
         return tensordict, self.maybe_reset(root) if _is_any_set(self, root, ("done",)) else root
@@ -61,6 +65,7 @@ class _FastTransformed(TransformedEnv):
 class _Layout(NamedTuple):
     step_mdp: Any
     is_flat: bool
+    shape: torch.Size
     device: torch.device | None
     reward_shapes: dict[str, torch.Size]
     flags: tuple[str, ...]
@@ -70,7 +75,7 @@ _layouts: weakref.WeakKeyDictionary[Any, _Layout] = weakref.WeakKeyDictionary()
 
 
 def _layout_for(env: Any) -> _Layout | None:
-    if not isinstance(env._modules["base_env"], stock.DMControlWrapper) or not _LOOP.holds(env):
+    if not isinstance(env._modules["base_env"], _BASES) or not _LOOP.holds(env):
         return None
     layout = _layouts.get(env)
     # torchrl empties _cache whenever a spec, a transform or the device changes.
@@ -79,25 +84,33 @@ def _layout_for(env: Any) -> _Layout | None:
             _LOOP.decline("the env's specs are not locked and cached")
             return None
         layout = _layouts[env] = _read_layout(env)
-    return layout if layout.is_flat or _LOOP.decline("the env's specs are batched or nested") else None
+    return (
+        layout
+        if layout.is_flat or _LOOP.decline("the env's specs are nested, or have another batch size than its base")
+        else None
+    )
 
 
 def _read_layout(env: Any) -> _Layout:
     groups = (env.full_observation_spec, env.full_reward_spec, env.full_done_spec)
     specs = [spec for group in groups for spec in group.values()]
     is_flat = (
-        env.batch_size == ()
+        env.batch_size == (base.batch_size if isinstance(base := env.base_env, BatchedDMControlEnv) else ())
         and env._simple_done
         and not any(isinstance(spec, Composite | NonTensor) for spec in specs)
-        and all(spec.shape == (1,) for spec in env.full_done_spec.values())
+        and all(spec.shape == (*env.batch_size, 1) for spec in env.full_done_spec.values())
     )
     reward_shapes = {key: spec.shape for key, spec in env.full_reward_spec.items()}
-    return _Layout(env._step_mdp, is_flat, env.device, reward_shapes, tuple(env.full_done_spec.keys()))
+    return _Layout(env._step_mdp, is_flat, env.batch_size, env.device, reward_shapes, tuple(env.full_done_spec.keys()))
 
 
 def _step(env: Any, layout: _Layout, tensordict: TensorDict) -> tuple[Any, Any]:
     outputs = env._step(tensordict)
-    if type(outputs) is TensorDict and not outputs._batch_size and _has_shapes(outputs, layout.reward_shapes):
+    if (
+        type(outputs) is TensorDict
+        and outputs._batch_size == layout.shape
+        and _has_shapes(outputs, layout.reward_shapes)
+    ):
         tensordict._set_str("next", outputs, inplace=False, validated=False)
         root = transitions.next_root(layout.step_mdp, tensordict)
     else:
@@ -112,7 +125,7 @@ def _has_shapes(outputs: TensorDict, shapes: dict[str, torch.Size]) -> bool:
 
 def _advance(env: Any, tensordict: Any) -> tuple[Any, Any, Any] | None:
     layout = _layout_for(env)
-    if layout is None or not transitions.is_plain(tensordict):
+    if layout is None or not transitions.is_plain(tensordict, layout.shape):
         return None
     tensordict, root = _step(env, layout, tensordict)
     return tensordict, root, _is_any_set(env, root, layout.flags)

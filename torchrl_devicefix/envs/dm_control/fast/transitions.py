@@ -1,4 +1,4 @@
-"""From one step to the next, for an env with no batch and no nested keys."""
+"""From one step to the next, for an env with no nested keys."""
 
 from __future__ import annotations
 
@@ -19,17 +19,17 @@ Advance = Callable[[Any, Any], tuple[Any, Any, Any] | None]
 """Steps an env. Returns the stepped tensordict, the next one, and whether it is done, or ``None`` to hand over."""
 
 
-def unbatched(entries: dict[str, Any], device: torch.device | None) -> TensorDict:
+def assembled(entries: dict[str, Any], device: torch.device | None, shape: torch.Size = NO_BATCH) -> TensorDict:
     """A tensordict that takes over ``entries``, which are on ``device``, with no check and no copy."""
     tensordict = TensorDict.__new__(TensorDict)
     tensordict.__dict__.update(_EMPTY)
-    tensordict._tensordict, tensordict._device = entries, device
+    tensordict._tensordict, tensordict._device, tensordict._batch_size = entries, device, shape
     return tensordict
 
 
-def is_plain(tensordict: Any) -> bool:
-    """Whether the tensordict has no batch, no mask of partial steps and no outputs that were set in advance."""
-    if type(tensordict) is not TensorDict or tensordict._batch_size:
+def is_plain(tensordict: Any, shape: torch.Size = NO_BATCH) -> bool:
+    """Whether the tensordict has this shape, and no names, mask of partial steps or outputs set in advance."""
+    if type(tensordict) is not TensorDict or tensordict._batch_size != shape or (shape and tensordict._has_names()):
         return False
     entries = tensordict._tensordict
     return "next" not in entries and "_step" not in entries
@@ -61,13 +61,13 @@ def next_root(step_mdp: Any, tensordict: TensorDict) -> TensorDict:
         if type(value := outputs.get(key)) is not torch.Tensor:  # such as a key that a transform writes only at reset
             return step_mdp(tensordict)
         root[key] = value
-    return unbatched(root, tensordict._device)
+    return assembled(root, tensordict._device, tensordict._batch_size)
 
 
 def _shallow_copy(value: Any) -> Any:
     # A collector keeps such a tensordict in every step.
     if type(value) is TensorDict and not value._batch_size and set(map(type, value._tensordict.values())) == _TENSORS:
-        return unbatched(dict(value._tensordict), value._device)
+        return assembled(dict(value._tensordict), value._device)
     return value.copy() if is_tensor_collection(value) else value
 
 
@@ -75,7 +75,7 @@ def _step_copy(step: Any) -> Any:
     if type(step) is not TensorDict or step._batch_size:
         return step.copy()
     entries = step._tensordict.items()
-    return unbatched({key: v if type(v) is torch.Tensor else _shallow_copy(v) for key, v in entries}, step._device)
+    return assembled({key: v if type(v) is torch.Tensor else _shallow_copy(v) for key, v in entries}, step._device)
 
 
 def wants_plain_loop(options: dict[str, Any]) -> bool:

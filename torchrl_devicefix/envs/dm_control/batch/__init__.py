@@ -1,0 +1,1 @@
+"""Many simulations of one suite task in one env, on MuJoCo's thread pool."""

@@ -1,0 +1,204 @@
+"""The env that ``DMControlEnv(..., num_envs=N)`` makes."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+from torchrl._utils import seed_generator
+from torchrl.envs import EnvBase
+
+from torchrl_devicefix.devices.backends import CPU
+from torchrl_devicefix.devices.packing import upload_packed
+from torchrl_devicefix.envs.dm_control.batch import saving
+from torchrl_devicefix.envs.dm_control.batch.episodes import Episodes
+from torchrl_devicefix.envs.dm_control.building.specs import cast, dtype_for, parse_dtype
+from torchrl_devicefix.envs.dm_control.fast import transitions
+from torchrl_devicefix.envs.dm_control.fast.stepper import FIX, FLAGS, note_uploaded_flags
+from torchrl_devicefix.state.seeds import note_seed
+from torchrl_devicefix.swap import StandIn, review
+
+_STEP_MDP = transitions.step_mdp_gate(FIX)
+
+
+def _has_options(env: Any) -> str | None:
+    if env._run_type_checks or env._post_step_mdp_hooks is not None or _STEP_MDP.replaced(_STEP_MDP.target):
+        return "the env has run_type_checks, or something is hooked in between one step and the next"
+    return transitions.has_loop_options(env)
+
+
+_LOOP = StandIn(
+    FIX,
+    EnvBase,
+    *("step", "_step_proc_data", "_complete_done", "_assert_tensordict_shape", "_step_mdp", "_step_and_maybe_reset"),
+    *("maybe_reset", "any_done"),
+    wraps=("step_and_maybe_reset",),
+    unless=_has_options,
+)
+
+
+class BatchedDMControlEnv(EnvBase):
+    """Many envs of one suite task, stepped on threads. It gives what a ``SerialEnv`` of them gives.
+
+    Make one with ``DMControlEnv(domain, task, num_envs=N)``.
+
+    Args:
+        single: A ``DMControlEnv`` whose specs, device, dtype and ``frame_skip`` each env of the batch has.
+        episodes: The simulations.
+    """
+
+    _has_frame_skip = True
+    _undoes_failed_simulation_loads = True
+
+    def __init__(self, single: Any, episodes: Episodes) -> None:
+        size = episodes.pool.size
+        super().__init__(
+            device=single.device, batch_size=torch.Size([size]), allow_done_after_reset=single._allow_done_after_reset
+        )
+        self.env_name, self.task_name, self.num_envs = single.env_name, single.task_name, size
+        self.frame_skip, self.from_pixels, self.pixels_only = single.frame_skip, single.from_pixels, single.pixels_only
+        self._episodes, self._float_dtype = episodes, single.__dict__.get("_float_dtype")
+        self._action_size = single.action_spec.shape[0]
+        for group in ("observation", "reward", "done", "action", "state"):
+            spec = getattr(single, name := f"full_{group}_spec")
+            setattr(self, name, spec.expand(size).clone().to(single.device or CPU))
+        self.is_closed = False
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(env={self.env_name}, task={self.task_name}, batch_size={self.batch_size})"
+
+    @property
+    def num_threads(self) -> int:
+        """The threads that step the physics, the caller's included."""
+        return self._episodes.pool.running.batch.nthread
+
+    def set_seed(self, seed: int | None = None, static_seed: bool = False) -> int | None:
+        """Give each env the seed that a ``SerialEnv`` would, and return the next one."""
+        if seed is None:
+            return None
+        *seeds, following = [seed] * (self.num_envs + 1) if static_seed else seed_chain(seed, self.num_envs + 1)
+        self._episodes.seed(seeds)
+        self.is_closed = False
+        note_seed(self, seed)
+        return following
+
+    def step_and_maybe_reset(self, tensordict: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
+        plain = transitions.is_plain(tensordict, self._batch_size) and tensordict._device == self._device
+        if not (plain and _loop_is_reviewed() and _LOOP.holds(self) and self._steps_by_itself()):
+            return super().step_and_maybe_reset(tensordict)
+        outputs, done = self._advance(tensordict, self._episodes.everyone)
+        tensordict._set_str("next", outputs, inplace=False, validated=True)
+        root = transitions.next_root(self._step_mdp, tensordict)
+        return tensordict, self.maybe_reset(root) if done else root
+
+    def get_simulation_state(self) -> dict[str, Any]:
+        """Save the physics, the random streams and the step counts, as a dict of plain values."""
+        return saving.save(self._episodes, self._description)
+
+    def set_simulation_state(self, state: Mapping[str, Any]) -> None:
+        """Go on from where ``get_simulation_state`` was called, on this env or another of the same task and size.
+
+        Raises:
+            ValueError: The state is damaged, or of another task, size or format. The env is then as it was.
+        """
+        saving.restore(self._episodes, self._description, state)
+
+    def close(self, *, raise_if_closed: bool = True) -> None:
+        """End the threads. A later step or reset starts them again."""
+        self._episodes.pool.stop()
+        self.is_closed = True
+
+    def to(self, *args: Any, **kwargs: Any) -> Any:
+        device, dtype, *_ = torch._C._nn._parse_to(*args, **kwargs)
+        cast(self, dtype_for(device or self.device, parse_dtype(dtype) or self._float_dtype))
+        return self if device is None else super().to(device)
+
+    def float(self) -> Any:
+        return self.to(torch.float32)
+
+    def double(self) -> Any:
+        return self.to(torch.float64)
+
+    @property
+    def _description(self) -> str:
+        return f"{self.num_envs} envs of {self.env_name}-{self.task_name}"
+
+    def _steps_by_itself(self) -> bool:
+        return getattr(self._step, "__func__", None) is _OWN_STEP
+
+    def _set_seed(self, seed: int | None) -> None:
+        self.set_seed(seed)
+
+    def _reset(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:  # type: ignore[override]
+        self.is_closed = False
+        arrays = self._episodes.reset(self._chosen(tensordict, "_reset"), self._host_dtype())
+        return self._tensordict(arrays | {flag: np.zeros(self.num_envs, bool) for flag in FLAGS})
+
+    def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
+        chosen = self._chosen(tensordict, "_step")
+        outputs, _ = self._advance(tensordict, chosen)
+        if chosen is self._episodes.everyone or chosen.all():
+            return outputs
+        return outputs.where(
+            tensordict["_step"].reshape(-1).to(outputs["done"].device), self._skip_tensordict(tensordict)
+        )
+
+    def _advance(self, tensordict: TensorDictBase, chosen: np.ndarray) -> tuple[TensorDictBase, bool]:
+        """Step, and say whether an episode has ended without asking the device."""
+        self.__dict__["is_closed"] = False
+        dtype = self._host_dtype()
+        observation, reward, truncated, terminated = self._episodes.step(
+            self._actions(tensordict), chosen, self.frame_skip, dtype
+        )
+        flags = {"done": truncated | terminated, "terminated": terminated, "truncated": truncated}
+        outputs = self._tensordict({**observation, "reward": reward.astype(dtype, copy=False), **flags})
+        if not outputs._tensordict["done"].is_cpu:
+            note_uploaded_flags(self, [(outputs._tensordict[key], bool(flag.any())) for key, flag in flags.items()])
+        return outputs, bool(np.count_nonzero(flags["done"]))
+
+    def _actions(self, tensordict: TensorDictBase) -> np.ndarray:
+        action = tensordict._get_str("action", None)
+        if action is None:
+            raise KeyError(f"A step needs an 'action', but the tensordict has only {sorted(tensordict.keys())}.")
+        actions = (action.float() if action.dtype is torch.bfloat16 else action).numpy(force=True)
+        if actions.ndim != 2:
+            actions = actions.reshape(self.num_envs, -1)
+        if actions.shape[1] not in (1, self._action_size):
+            wanted = (self.num_envs, self._action_size)
+            raise ValueError(f"The action must have the shape {wanted}, but it has {tuple(action.shape)}.")
+        return actions
+
+    def _chosen(self, tensordict: TensorDictBase | None, key: str) -> np.ndarray:
+        mask = None if tensordict is None else tensordict._get_str(key, None)
+        return self._episodes.everyone if mask is None else mask.numpy(force=True).reshape(self.num_envs, -1).any(1)
+
+    def _host_dtype(self) -> Any:
+        return np.float32 if self._float_dtype is torch.float32 else np.float64
+
+    def _tensordict(self, arrays: dict[str, np.ndarray]) -> TensorDictBase:
+        tensors = [torch.from_numpy(rows[:, None] if rows.ndim == 1 else rows) for rows in arrays.values()]
+        if (dtype := self._float_dtype) is not None:  # for half precision, and for depth images
+            tensors = [t.to(dtype) if t.dtype is not dtype and t.is_floating_point() else t for t in tensors]
+        if (device := self._device) not in (None, CPU):
+            tensors = upload_packed(tensors, device)
+        return transitions.assembled(dict(zip(arrays, tensors, strict=True)), device, self._batch_size)
+
+
+_OWN_STEP = BatchedDMControlEnv._step
+
+
+def seed_chain(seed: int, length: int) -> list[int]:
+    """``seed``, and those that ``set_seed`` passes on from one env of a batch to the next."""
+    seeds = [seed]
+    while len(seeds) < length:
+        seeds.append(seed_generator(seeds[-1]))
+    return seeds
+
+
+@functools.cache
+def _loop_is_reviewed() -> bool:
+    return review.mismatch(FIX) is None

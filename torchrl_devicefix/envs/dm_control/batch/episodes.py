@@ -1,0 +1,194 @@
+"""The episodes of many simulations, in numpy: what that many dm_control environments would do, one after another."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from torchrl_devicefix.envs.dm_control.batch.pool import Pool
+from torchrl_devicefix.envs.dm_control.fast.stepper import raised_flags
+from torchrl_devicefix.envs.dm_control.layers import is_pixel_wrapper
+from torchrl_devicefix.envs.dm_control.tasks import review
+from torchrl_devicefix.envs.dm_control.tasks.formulas import Formulas
+from torchrl_devicefix.swap.steering import shadowed
+
+Observation = dict[str, np.ndarray]
+
+
+class Outcome(NamedTuple):
+    """A row for each simulation. Only those of the simulations that were stepped mean anything."""
+
+    observation: Observation
+    reward: np.ndarray
+    truncated: np.ndarray
+    terminated: np.ndarray
+
+
+class Episodes:
+    """Takes over ``simulator``, a suite environment that may be under a pixel wrapper, as the bench of all."""
+
+    def __init__(self, simulator: Any, streams: Sequence[np.random.RandomState], threads: int | None) -> None:
+        size = len(streams)
+        self._specs = {key: (spec.shape, spec.dtype) for key, spec in simulator.observation_spec().items()}
+        self._pixels, self._render_kwargs = None, {}
+        if is_pixel_wrapper(simulator):
+            self._pixels, self._render_kwargs = simulator._observation_key, simulator._render_kwargs
+            simulator = simulator._env
+        self._bench = simulator
+        self.pool = Pool(simulator.physics, size, threads)
+        self.settings = {name: value for name, value in vars(simulator.task).items() if name != "_random"}
+        self.tasks = [copy.copy(simulator.task) for _ in range(size)]
+        for task, stream in zip(self.tasks, streams, strict=True):
+            task._random = stream
+        self.tasks_are_alike = True
+        self.step_counts, self.finished = np.zeros(size, np.int64), np.ones(size, bool)
+        self.everyone = np.ones(size, bool)
+        # As in a SerialEnv, a partial reset shows the other simulations as they last began.
+        self.starts = self._blank(np.float64)
+
+    def seed(self, seeds: Iterable[int]) -> None:
+        streams = [np.random.RandomState(seed) for seed in seeds]
+        for task, stream in zip(self.tasks, streams, strict=True):
+            task._random = stream
+        self._begin(self.everyone)  # as a single env's set_seed does
+
+    def reset(self, chosen: np.ndarray, dtype: Any) -> Observation:
+        self._fill(self.starts, self._begin(chosen), chosen)
+        return {key: rows.astype(self._dtype_of(key, dtype)) for key, rows in self.starts.items()}
+
+    def step(self, actions: np.ndarray, chosen: np.ndarray, frames: int, dtype: Any) -> Outcome:
+        size = self.pool.size
+        outcome = Outcome({}, np.zeros(size), np.zeros(size, bool), np.zeros(size, bool))
+        kinds = type(self._bench), type(self.pool.physics), type(self.tasks[0])
+        threaded = review.step_watch(*kinds).holds()
+        formulas, active, own = None, chosen, dict[int, Observation]()
+        for _ in range(frames):
+            stepping = active
+            if np.count_nonzero(self.finished):  # dm_control spends a frame after an episode's end on a reset
+                stepping = active & ~self.finished
+                own |= self._begin(active & self.finished)
+            formulas = self._formulas(*kinds[1:]) if threaded else None
+            if threaded:
+                self._step_physics(actions, stepping)
+            if formulas is None:
+                own |= self._step_with_own_code(actions, stepping, outcome, threaded)
+            else:
+                own = {index: seen for index, seen in own.items() if not stepping[index]}
+                self._score(formulas, stepping, outcome)
+            active = active & ~self.finished
+        outcome.observation.update(self._blank(dtype) if formulas is None else self._observe(formulas, dtype))
+        self._fill(outcome.observation, own, chosen)
+        return outcome
+
+    def _begin(self, chosen: np.ndarray) -> dict[int, Observation]:
+        begun = {}
+        try:
+            for index in np.flatnonzero(chosen).tolist():
+                with self._on_bench(index):
+                    begun[index] = _copied(self._bench.reset().observation)
+        finally:
+            self.pool.settle(chosen)
+        return begun
+
+    def _formulas(self, physics: type, task: type) -> Formulas | None:
+        found = review.formulas_of(physics, task)
+        if found is None or not (found[1].holds() and self.tasks_are_alike) or self.tasks[0].visualize_reward:
+            return None
+        running = self.pool.running
+        if running.formulas is None:
+            running.formulas = found[0](self.pool.arrays(), sys.modules[task.__module__])
+        return running.formulas
+
+    def _step_physics(self, actions: np.ndarray, stepping: np.ndarray) -> None:
+        if np.count_nonzero(stepping) == len(stepping):
+            self.pool.running.ctrl[:] = actions
+            self.pool.step(None, self._bench._n_sub_steps)
+        else:
+            self.pool.running.ctrl[stepping] = actions[stepping]
+            self.pool.step(stepping, self._bench._n_sub_steps)
+
+    def _score(self, formulas: Formulas, stepping: np.ndarray, outcome: Outcome) -> None:
+        np.add(outcome.reward, formulas.reward(self.tasks[0]), out=outcome.reward, where=stepping)
+        self.step_counts += stepping
+        if np.count_nonzero(late := self.step_counts >= self._bench._step_limit):
+            self.finished |= late & stepping
+            outcome.truncated[late & stepping] = True
+
+    def _observe(self, formulas: Formulas, dtype: Any) -> Observation:
+        columns = formulas.observe(self.tasks[0])
+        if self._bench._flat_observation:
+            columns = {review.FLAT_KEY: np.vstack(list(columns.values()))}
+        return {
+            key: self._zeros(key, dtype) if key == self._pixels else np.array(columns[key].T, dtype, order="C")
+            for key in self._specs
+        }
+
+    def _step_with_own_code(
+        self, actions: np.ndarray, stepping: np.ndarray, outcome: Outcome, physics_is_stepped: bool
+    ) -> dict[int, Observation]:
+        observations, physics = {}, self.pool.physics
+        try:
+            for index in np.flatnonzero(stepping).tolist():
+                with (
+                    self._on_bench(index),
+                    _first_step_skipped(physics) if physics_is_stepped else contextlib.nullcontext(),
+                ):
+                    time_step = self._bench.step(actions[index].astype(np.float64))
+                observations[index] = _copied(time_step.observation)
+                outcome.reward[index] += time_step.reward or 0
+                raised = raised_flags(time_step)
+                outcome.truncated[index], outcome.terminated[index] = "truncated" in raised, "terminated" in raised
+        finally:
+            if not physics_is_stepped:
+                self.pool.settle(stepping)
+        return observations
+
+    @contextlib.contextmanager
+    def _on_bench(self, index: int) -> Iterator[None]:
+        bench, task = self._bench, self.tasks[index]
+        self.pool.load(index)
+        bench._task, bench._step_count = task, int(self.step_counts[index])
+        bench._reset_next_step = bool(self.finished[index])
+        try:
+            yield
+        except sys.modules["dm_control.rl.control"].PhysicsError as error:
+            raise type(error)(f"{error}, in env {index}") from error
+        finally:
+            self.pool.store(index)
+            self.step_counts[index], self.finished[index] = bench._step_count, bench._reset_next_step
+            self.tasks_are_alike &= all(vars(task)[name] is value for name, value in self.settings.items())
+
+    def _fill(self, rows: Observation, own: dict[int, Observation], chosen: np.ndarray) -> None:
+        for index, observation in own.items():
+            for key in rows.keys() - {self._pixels}:
+                rows[key][index] = observation[key]
+        if self._pixels is not None:
+            for index in np.flatnonzero(chosen).tolist():
+                self.pool.load(index)
+                self.pool.upload_terrain()
+                rows[self._pixels][index] = self.pool.physics.render(**self._render_kwargs)
+
+    def _blank(self, dtype: Any) -> Observation:
+        return {key: self._zeros(key, dtype) for key in self._specs}
+
+    def _zeros(self, key: str, dtype: Any) -> np.ndarray:
+        return np.zeros((self.pool.size, *self._specs[key][0]), self._dtype_of(key, dtype))
+
+    def _dtype_of(self, key: str, dtype: Any) -> Any:
+        return dtype if self._specs[key][1] == np.float64 else self._specs[key][1]
+
+
+def _copied(observation: Any) -> Observation:
+    return {key: np.array(value) for key, value in observation.items()}
+
+
+def _first_step_skipped(physics: Any) -> contextlib.AbstractContextManager[None]:
+    def skip(substeps: int) -> None:
+        del physics.step
+
+    return shadowed(physics, step=skip)

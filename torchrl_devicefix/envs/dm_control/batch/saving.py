@@ -1,0 +1,67 @@
+"""Saving and restoring many simulations. A script cannot edit their models, so all that differs there is progress."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from torchrl_devicefix.envs.dm_control.batch.episodes import Episodes
+from torchrl_devicefix.state import codec, envelope, python_state
+from torchrl_devicefix.state.transaction import on_failure, transaction
+
+_PAINTED = "mat_rgba"  # by visualize_reward, at every step
+
+
+def save(episodes: Episodes, name: str) -> dict[str, Any]:
+    try:
+        return envelope.seal({"task": {"name": name}, **_read(episodes)})
+    except (codec.NotPlainError, ValueError) as error:
+        raise NotImplementedError(f"The simulation cannot be saved, because {error}.") from error
+
+
+def restore(episodes: Episodes, name: str, state: Any) -> None:
+    if not isinstance(state, Mapping) or "data" not in state:
+        found = f"the keys {list(state)}" if isinstance(state, Mapping) else f"a {type(state).__name__}"
+        raise ValueError(f"Expected a simulation state from get_simulation_state(), but got {found}.")
+    saved = envelope.unseal(state, "simulation")
+    try:
+        if (theirs := saved.get("task", {}).get("name", "another kind of env")) != name:
+            raise ValueError(f"it was saved with {theirs}, and this env has {name}")
+        with transaction():
+            on_failure(_write, episodes, copy.deepcopy(_read(episodes)))
+            _write(episodes, saved)
+    except ValueError as error:
+        raise ValueError(f"The simulation state does not fit this env: {error}.") from error
+
+
+def _read(episodes: Episodes) -> dict[str, Any]:
+    painted = _PAINTED if episodes.tasks[0].visualize_reward else None
+    return {
+        "state": episodes.pool.state,
+        "model": {name: rows for name, rows in episodes.pool.varied.items() if name != painted},
+        "step_counts": episodes.step_counts,
+        "finished": episodes.finished,
+        "starts": {key: rows for key, rows in episodes.starts.items() if rows.dtype == np.float64},  # no pixels
+        "streams": [python_state.stream_state(task.random) for task in episodes.tasks],
+        "attributes": [_written_attributes(task, episodes.settings) for task in episodes.tasks],
+    }
+
+
+def _written_attributes(task: Any, settings: dict[str, Any]) -> dict[str, Any]:
+    own = {name: value for name, value in vars(task).items() if name != "_random"}
+    return {name: value for name, value in own.items() if name not in settings or settings[name] is not value}
+
+
+def _write(episodes: Episodes, saved: dict[str, Any]) -> None:
+    episodes.pool.replace(saved["state"], saved["model"])
+    episodes.step_counts, episodes.finished = saved["step_counts"], saved["finished"]
+    for key, rows in saved["starts"].items():
+        if key in episodes.starts:
+            episodes.starts[key][...] = rows
+    for task, stream, attributes in zip(episodes.tasks, saved["streams"], saved["attributes"], strict=True):
+        python_state.set_stream_state(task.random, stream)
+        task.__dict__ = {**episodes.settings, **attributes, "_random": task.random}
+    episodes.tasks_are_alike = all(map(episodes.settings.keys().isdisjoint, saved["attributes"]))

@@ -1,0 +1,27 @@
+"""A planar runner."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torchrl_devicefix.envs.dm_control.tasks.formulas import (
+    Arrays,
+    Formulas,
+    X,
+    positive,
+    ramp,
+)
+
+
+class Cheetah(Formulas):
+    reviewed = "747083a6d6f82b17"
+
+    def locate(self, arrays: Arrays) -> None:
+        self.pose, self.velocity = self.qpos[1:], arrays.sensor("torso_subtreelinvel")
+
+    def observe(self, task: Any) -> dict[str, Any]:
+        return {"position": self.pose, "velocity": self.qvel}
+
+    def reward(self, task: Any) -> Any:
+        goal = self.domain._RUN_SPEED
+        return ramp(positive(goal - self.velocity[X]), goal)
