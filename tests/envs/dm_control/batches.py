@@ -17,14 +17,15 @@ def exercise(env, seed=3, steps=4):
     return outputs
 
 
-def assert_close(actual, expected):
+def assert_close(actual, expected, tolerance=1e-12):
     """The same keys, and the same values but for the rounding of vector operations."""
     if isinstance(expected, list | tuple):
         for pair in zip(actual, expected, strict=True):
-            assert_close(*pair)
+            assert_close(*pair, tolerance)
     elif isinstance(expected, TensorDictBase):
         assert (actual.shape, actual.device, actual.names) == (expected.shape, expected.device, expected.names)
         assert set(actual.keys()) == set(expected.keys())
-        assert_close([actual[key] for key in expected.sorted_keys], [expected[key] for key in expected.sorted_keys])
+        for key, value in expected.items():
+            assert_close(actual[key], value, tolerance)
     else:
-        torch.testing.assert_close(actual, expected, rtol=0, atol=1e-12)
+        torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance)

@@ -180,7 +180,7 @@ class BatchedDMControlEnv(EnvBase):
         return np.float32 if self._float_dtype is torch.float32 else np.float64
 
     def _tensordict(self, arrays: dict[str, np.ndarray]) -> TensorDictBase:
-        tensors = [torch.from_numpy(rows[:, None] if rows.ndim == 1 else rows) for rows in arrays.values()]
+        tensors = [torch.from_numpy(rows.reshape(-1, 1) if rows.ndim == 1 else rows) for rows in arrays.values()]
         if (dtype := self._float_dtype) is not None:  # for half precision, and for depth images
             tensors = [t.to(dtype) if t.dtype is not dtype and t.is_floating_point() else t for t in tensors]
         if (device := self._device) not in (None, CPU):

@@ -29,6 +29,10 @@ class Outcome(NamedTuple):
     terminated: np.ndarray
 
 
+class _RehearsalOver(Exception):
+    pass
+
+
 class Episodes:
     """Takes over ``simulator``, a suite environment that may be under a pixel wrapper, as the bench of all."""
 
@@ -64,12 +68,12 @@ class Episodes:
     def step(self, actions: np.ndarray, chosen: np.ndarray, frames: int, dtype: Any) -> Outcome:
         size = self.pool.size
         outcome = Outcome({}, np.zeros(size), np.zeros(size, bool), np.zeros(size, bool))
-        kinds = type(self._bench), type(self.pool.physics), type(self.tasks[0])
+        kinds = self._kinds()
         threaded = review.step_watch(*kinds).holds()
         formulas, active, own = None, chosen, dict[int, Observation]()
-        for _ in range(frames):
-            stepping = active
-            if np.count_nonzero(self.finished):  # dm_control spends a frame after an episode's end on a reset
+        for frame in range(frames):
+            stepping = active = active & ~self.finished if frame else active
+            if not frame and np.count_nonzero(self.finished):  # after an episode, dm_control spends it on a reset
                 stepping = active & ~self.finished
                 own |= self._begin(active & self.finished)
             formulas = self._formulas(*kinds[1:]) if threaded else None
@@ -80,20 +84,51 @@ class Episodes:
             else:
                 own = {index: seen for index, seen in own.items() if not stepping[index]}
                 self._score(formulas, stepping, outcome)
-            active = active & ~self.finished
         outcome.observation.update(self._blank(dtype) if formulas is None else self._observe(formulas, dtype))
         self._fill(outcome.observation, own, chosen)
         return outcome
 
     def _begin(self, chosen: np.ndarray) -> dict[int, Observation]:
-        begun = {}
+        begun, indices = {}, np.flatnonzero(chosen).tolist()
         try:
-            for index in np.flatnonzero(chosen).tolist():
-                with self._on_bench(index):
+            at_rest = len(indices) > 1 and self._bring_to_rest(indices)
+            for index in indices:
+                arrive = {"step": lambda nstep, index=index: self.pool.load(index)} if at_rest else {}
+                with self._on_bench(index), shadowed(self.pool.physics, **arrive):
                     begun[index] = _copied(self._bench.reset().observation)
         finally:
             self.pool.settle(chosen)
         return begun
+
+    def _bring_to_rest(self, indices: list[int]) -> bool:
+        """Run on the threads the 200 substeps in a cheetah's reset, which cost a fifth as much as its episode.
+
+        Each reset is rehearsed up to those. The real one draws the same numbers, and then finds the substeps done.
+        """
+        physics, kinds = self.pool.physics, self._kinds()
+        if self.pool.running.batch.nthread == 1 or not physics.legacy_step:
+            return False
+        if not (review.settling_watch(*kinds).holds() and review.step_watch(*kinds).holds()):
+            return False
+        step, substeps = physics.step, 0
+
+        def interrupt(nstep: int) -> None:
+            nonlocal substeps
+            step(1)  # it starts from the frames of the pose before, which the pool would renew
+            substeps = nstep - 1
+            raise _RehearsalOver
+
+        streams = [(self.tasks[index].random, self.tasks[index].random.get_state()) for index in indices]
+        for index in indices:
+            with self._on_bench(index), shadowed(physics, step=interrupt), contextlib.suppress(_RehearsalOver):
+                self._bench.reset()
+        for stream, state in streams:
+            stream.set_state(state)
+        self.pool.step(np.array(indices), substeps)
+        return True
+
+    def _kinds(self) -> tuple[type, type, type]:
+        return type(self._bench), type(self.pool.physics), type(self.tasks[0])
 
     def _formulas(self, physics: type, task: type) -> Formulas | None:
         found = review.formulas_of(physics, task)

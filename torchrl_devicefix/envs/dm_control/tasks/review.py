@@ -19,6 +19,7 @@ from torchrl_devicefix.swap.review import fingerprint
 FLAT_KEY = "observations"
 _SUITE = "dm_control.suite."
 _REVIEWED_STEP = "5571fa9725e7febc"
+_REVIEWED_SETTLING = "5396a1c23ad70ea7"
 _PHYSICS_STEP = ("step", "_step_with_up_to_date_position_velocity", "check_invalid_state", "set_control")
 _PHYSICS_READS = ("control", "position", "velocity")
 _TASK_STEP = ("after_step", "get_termination", "get_observation", "get_reward")
@@ -64,6 +65,17 @@ def is_suite_task(simulator: Any) -> bool:
 def step_watch(environment: type, physics: type, task: type) -> Watch:
     """The code that takes an action to MuJoCo."""
     return Watch(_REVIEWED_STEP, (environment, ("step",)), (physics, _PHYSICS_STEP), (task, ("before_step",)))
+
+
+@functools.cache
+def settling_watch(environment: type, physics: type, task: type) -> Watch:
+    """The code of a reset that does nothing but draw a pose and then let it come to rest, as the cheetah's does."""
+    return Watch(
+        _REVIEWED_SETTLING,
+        (environment, ("reset",)),
+        (physics, ("reset_context", "reset", "forward")),
+        (task, ("initialize_episode",)),
+    )
 
 
 @functools.cache
