@@ -1,6 +1,7 @@
 """Many DMControl envs, against a stock SerialEnv and EnvPool: python benchmarks/dm_control_batch.py [table ...]
 
-EnvPool is timed where it is installed. The times are wall times, so run this on an idle machine.
+EnvPool is timed where it is installed. The times are wall times, so run this on an idle machine. On a busy one,
+``--cpu-time --threads 1`` gives ratios that hold better.
 """
 
 import argparse
@@ -36,17 +37,18 @@ ENVS = 64
 EPISODE = 1000  # steps, so a round of this length has one reset of every env
 SERIAL_STEPS = 20
 plugin = contextlib.nullcontext
+clock = time.perf_counter
 
 
 def microseconds(contenders: Mapping[str, tuple[Callable, Work, int]], rounds: int) -> dict[str, float]:
-    """The median wall time of one env's step. A contender is a context, its work, and the frames in that work."""
+    """The median time of one env's step. A contender is a context, its work, and the frames in that work."""
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, (context, work, frames) in contenders.items():
             with context():
-                start = time.perf_counter()
+                start = clock()
                 work()
-                times[name].append((time.perf_counter() - start) / frames * 1e6)
+                times[name].append((clock() - start) / frames * 1e6)
     return {name: statistics.median(values) for name, values in times.items()}
 
 
@@ -199,7 +201,9 @@ if __name__ == "__main__":
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--tasks", nargs="+", default=TASKS, type=lambda name: name.split("-"), metavar="DOMAIN-TASK")
+    parser.add_argument("--cpu-time", action="store_true", help="of this process, so not of a ParallelEnv's workers")
     arguments = parser.parse_args()
+    clock = time.process_time if arguments.cpu_time else clock
     torch.set_num_threads(1)
     logging.getLogger("absl").setLevel(logging.ERROR)
     for table in arguments.tables or TABLES:

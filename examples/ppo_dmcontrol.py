@@ -30,17 +30,33 @@ def make_env(domain: str, task: str, seed: int) -> envs.TransformedEnv:
     base = envs.DMControlEnv(domain, task, num_envs=ENVS, frame_skip=FRAME_SKIP, seed=seed, dtype=torch.float32)
     transforms = envs.Compose(
         envs.CatTensors(list(base.observation_spec.keys()), "observation"),
-        envs.VecNormV2(["observation"], decay=0.9999, eps=1e-2, reduce_batch_dims=True),
         envs.RewardSum(),
     )
     return envs.TransformedEnv(base, transforms)
 
 
-def make_networks(env: envs.EnvBase) -> tuple[ProbabilisticActor, ValueOperator]:
-    inputs, actions = env.observation_spec["observation"].shape[-1], env.action_spec.shape[-1]
+class Standardize(nn.Module):
+    """Statistics that change between batches only, so that a batch is learned from as it was collected."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(size))
+        self.register_buffer("std", torch.ones(size))
+
+    def forward(self, observation: torch.Tensor) -> torch.Tensor:
+        return (observation - self.mean) / self.std
+
+    def update(self, observations: torch.Tensor, weight: float) -> None:
+        std, mean = torch.std_mean(observations.flatten(0, -2), 0)
+        self.mean.lerp_(mean, weight)
+        self.std.lerp_(std + 0.01, weight)
+
+
+def make_networks(standardize: Standardize, actions: int) -> tuple[ProbabilisticActor, ValueOperator]:
+    inputs = len(standardize.mean)
     means = MLP(inputs, actions, num_cells=[64, 64])
     nn.init.orthogonal_(means[-1].weight, 0.01)
-    network = nn.Sequential(means, AddStateIndependentNormalScale(actions, init_value=math.log(0.6)))
+    network = nn.Sequential(standardize, means, AddStateIndependentNormalScale(actions, init_value=math.log(0.6)))
     actor = ProbabilisticActor(  # MuJoCo clips an action to its range
         TensorDictModule(network, ["observation"], ["loc", "scale"]),
         in_keys=["loc", "scale"],
@@ -48,7 +64,7 @@ def make_networks(env: envs.EnvBase) -> tuple[ProbabilisticActor, ValueOperator]
         default_interaction_type=InteractionType.RANDOM,
         return_log_prob=True,
     )
-    return actor, ValueOperator(MLP(inputs, 1, num_cells=[64, 64]), in_keys=["observation"])
+    return actor, ValueOperator(nn.Sequential(standardize, MLP(inputs, 1, num_cells=[64, 64])), in_keys=["observation"])
 
 
 def learn(batch: TensorDictBase, advantage: GAE, loss: ClipPPOLoss, optimizer: torch.optim.Optimizer) -> None:
@@ -69,13 +85,14 @@ def train(args: argparse.Namespace) -> list[tuple[int, float]]:
     """Return the frame count and the mean return of each round of episodes."""
     torch.manual_seed(args.seed)
     env = make_env(args.domain, args.task, args.seed)
-    actor, critic = make_networks(env)
-    advantage = GAE(gamma=0.98, lmbda=0.9, value_network=critic)
+    standardize = Standardize(env.observation_spec["observation"].shape[-1])
+    actor, critic = make_networks(standardize, env.action_spec.shape[-1])
+    advantage = GAE(gamma=0.98, lmbda=0.9, value_network=critic, deactivate_vmap=True)
     loss = ClipPPOLoss(actor, critic, normalize_advantage=True, entropy_bonus=False, functional=False)
     optimizer = torch.optim.Adam(loss.parameters(), LEARNING_RATE, fused=True)
     batches = math.ceil(args.frames / (ENVS * STEPS_PER_BATCH))
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, batches)
-    collector = Collector(env, actor, frames_per_batch=ENVS * STEPS_PER_BATCH)
+    collector = Collector(env, actor, frames_per_batch=ENVS * STEPS_PER_BATCH, auto_register_policy_transforms=False)
 
     points = []
     for count, batch in zip(range(1, batches + 1), collector, strict=False):
@@ -83,6 +100,7 @@ def train(args: argparse.Namespace) -> list[tuple[int, float]]:
             points.append((count * batch.numel(), returns.mean().item()))
             print("{:>9} frames, return {:.0f}".format(*points[-1]), flush=True)
         learn(batch.copy(), advantage, loss, optimizer)
+        standardize.update(batch["observation"], 1 / count)
         schedule.step()
     collector.shutdown()
     return points

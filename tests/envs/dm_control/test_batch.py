@@ -38,8 +38,8 @@ import torchrl_devicefix
 from tests.envs.dm_control.batches import assert_close, exercise
 from tests.envs.dm_control.helpers import SMALL, assert_same, cartpole, play
 from tests.stock import stock_torchrl
-from torchrl_devicefix.envs.dm_control.batch.env import BatchedDMControlEnv, seed_chain
 from torchrl_devicefix.diagnostics import count_transfers
+from torchrl_devicefix.envs.dm_control.batch.env import BatchedDMControlEnv, seed_chain
 
 
 def reacher(**kwargs):
@@ -118,7 +118,9 @@ def test_any_sequence_of_operations_gives_what_a_serial_env_gives(frame_skip, op
     ids=str,
 )
 def test_options_mean_what_they_mean_for_one_env(options):
-    batch, serial = reacher(num_envs=2, **options), SerialEnv(2, functools.partial(reacher, **options))
+    batch, serial = pair(reacher, 2, **options)
+    if "environment_kwargs" in options:  # a copy of the physics forgets legacy_step
+        serial = SerialEnv(2, functools.partial(reacher, **options))
     assert batch.specs == serial.specs
     assert_close(exercise(batch, steps=2), exercise(serial, steps=2))
 
@@ -140,9 +142,9 @@ def test_seed_gives_each_env_its_own_and_the_thread_count_changes_nothing(domain
 
 def test_envs_without_a_seed_differ_and_envs_with_one_stream_share_it():
     assert len(reacher(num_envs=3).reset()["to_target"].unique(dim=0)) == 3
-    single = reacher(random=np.random.RandomState(0))
-    expected = torch.stack([single.reset() for _ in range(3)])
-    assert_close(reacher(num_envs=3, random=np.random.RandomState(0)).reset(), expected)
+    single = DMControlEnv("cheetah", "run", random=np.random.RandomState(0))
+    batch = DMControlEnv("cheetah", "run", num_envs=3, num_threads=2, random=np.random.RandomState(0))
+    assert_close(batch.reset(), torch.stack([single.reset() for _ in range(3)]))
 
 
 def test_transforms_rollouts_and_collectors_give_what_they_give_on_a_serial_env():
@@ -244,12 +246,24 @@ def test_a_subclass_runs_in_a_serial_env_unless_it_takes_the_argument_itself():
     assert Own("cartpole", "balance", num_envs=2).batch_size == ()
 
 
+def test_a_task_that_a_script_adds_to_the_suite_runs_in_a_serial_env(monkeypatch):
+    def make(random=None):
+        simulator = suite.cartpole.balance(random=random)
+        simulator.task.get_reward = lambda physics: float(simulator._step_count)
+        return simulator
+
+    monkeypatch.setitem(suite.cartpole.SUITE._tasks, "balance", make)
+    rewards = DMControlEnv("cartpole", "balance", num_envs=2).rollout(3)["next", "reward"]
+    assert rewards.squeeze(-1).tolist() == [[0, 1, 2]] * 2
+
+
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda env: pickle.loads(pickle.dumps(env))])
 def test_a_copy_goes_on_from_the_same_place(duplicate):
     env = reacher(num_envs=3, seed=0)
     tensordict = exercise(env)[-1]
     other = duplicate(env)
     assert_same(play(other, 5, tensordict.clone()), play(env, 5, tensordict.clone()))
+    assert other._episodes.tasks_are_alike  # or it would step without the formulas
 
 
 @pytest.mark.parametrize(

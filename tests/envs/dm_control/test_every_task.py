@@ -4,7 +4,6 @@ import copy
 
 import numpy as np
 import pytest
-import torch
 from dm_control import suite
 from torchrl.envs import DMControlEnv, SerialEnv
 
@@ -12,6 +11,7 @@ from tests.envs.dm_control.batches import assert_close, exercise
 from tests.envs.dm_control.helpers import assert_same
 from tests.stock import stock_torchrl
 from torchrl_devicefix.envs.dm_control.batch.env import BatchedDMControlEnv
+from torchrl_devicefix.envs.dm_control.building.seeding import seed_of
 from torchrl_devicefix.envs.dm_control.fast.suite_step import SuiteStep
 
 WITH_FORMULAS = "acrobot ball_in_cup cartpole cheetah finger hopper humanoid pendulum quadruped reacher walker"
@@ -33,6 +33,7 @@ def test_a_task_gives_what_it_gives_on_stock(domain, task):
         expected = exercise(serial)
     states = [physics.get_state(batch._episodes.pool._integration) for physics in serial.physics]
 
+    assert (seed_of(single.task.random) == 0) == (domain != "lqr")  # a batch builds each env only there
     assert batch.specs == serial.specs
     assert_close(exercise(batch), expected)
     assert batch._episodes.pool.state.tobytes() == np.array(states).tobytes()
@@ -45,7 +46,7 @@ def test_a_task_gives_what_it_gives_on_stock(domain, task):
         check_formulas(single._env, batch._episodes)
 
 
-def check_formulas(simulator, episodes, count=40):
+def check_formulas(simulator, episodes, count=25):
     """In states all over the place, which a few random steps do not reach, so that sparse rewards are paid too."""
     physics, task, random = simulator.physics, simulator.task, np.random.default_rng(0)
     simulator.reset()

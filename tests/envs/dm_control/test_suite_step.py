@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -40,6 +41,7 @@ EDITS = {
     "physics method": lambda env, _: setattr(env.physics, "torso_height", lambda: np.float64(0.5)),
     "own step": lambda env, _: setattr(env._env, "step", lambda a, step=env._env.step: step(-a)),
     "class method": lambda _, patch: patch.setattr(suite.walker.Physics, "torso_upright", lambda _: 0.0),
+    "module": lambda _, patch: patch.setattr(suite.walker, "rewards", SimpleNamespace(tolerance=lambda *_, **__: 0.5)),
     "task class": lambda env, _: setattr(env.task, "__class__", Lazy),
     "task": lambda env, _: setattr(env._env, "_task", suite.walker.PlanarWalker(8, random=1)),
     "reload": lambda env, _: env.physics.reload_from_xml_string(*suite.walker.get_model_and_assets()),

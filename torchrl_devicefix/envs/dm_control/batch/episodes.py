@@ -88,6 +88,15 @@ class Episodes:
         self._fill(outcome.observation, own, chosen)
         return outcome
 
+    def written_attributes(self, task: Any) -> dict[str, Any]:
+        """Those that are not as the task was built."""
+        own, built = {name: value for name, value in vars(task).items() if name != "_random"}, self.settings
+        return {
+            name: value
+            for name, value in own.items()
+            if name not in built or not (value is built[name] or np.array_equal(value, built[name]))
+        }
+
     def _begin(self, chosen: np.ndarray) -> dict[int, Observation]:
         begun, indices = {}, np.flatnonzero(chosen).tolist()
         try:
@@ -131,12 +140,12 @@ class Episodes:
         return type(self._bench), type(self.pool.physics), type(self.tasks[0])
 
     def _formulas(self, physics: type, task: type) -> Formulas | None:
-        found = review.formulas_of(physics, task)
-        if found is None or not (found[1].holds() and self.tasks_are_alike) or self.tasks[0].visualize_reward:
+        watch = review.task_watch(physics, task)
+        if watch is None or not (watch.holds() and self.tasks_are_alike) or self.tasks[0].visualize_reward:
             return None
         running = self.pool.running
         if running.formulas is None:
-            running.formulas = found[0](self.pool.arrays(), sys.modules[task.__module__])
+            running.formulas = review.make_formulas(task, self.pool.arrays())
         return running.formulas
 
     def _step_physics(self, actions: np.ndarray, stepping: np.ndarray) -> None:
@@ -196,7 +205,7 @@ class Episodes:
         finally:
             self.pool.store(index)
             self.step_counts[index], self.finished[index] = bench._step_count, bench._reset_next_step
-            self.tasks_are_alike &= all(vars(task)[name] is value for name, value in self.settings.items())
+            self.tasks_are_alike &= self.settings.keys().isdisjoint(self.written_attributes(task))
 
     def _fill(self, rows: Observation, own: dict[int, Observation], chosen: np.ndarray) -> None:
         for index, observation in own.items():

@@ -65,7 +65,10 @@ def _pop_count(kwargs: dict[str, Any], name: str) -> int | None:
 
 def _is_batchable(single: Any) -> bool:
     *wrappers, core = layers(single._env)
-    return is_suite_task(core) and len(wrappers) == bool(single.from_pixels)
+    if not is_suite_task(core) or len(wrappers) != bool(single.from_pixels):
+        return False
+    attributes = (value for part in (core, core.task, core.physics) for value in vars(part).values())
+    return type(core.physics).__module__.startswith("dm_control.") and not any(map(callable, attributes))
 
 
 def _check_mujoco() -> None:

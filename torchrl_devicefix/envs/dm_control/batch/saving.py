@@ -46,13 +46,8 @@ def _read(episodes: Episodes) -> dict[str, Any]:
         "finished": episodes.finished,
         "starts": {key: rows for key, rows in episodes.starts.items() if rows.dtype == np.float64},  # no pixels
         "streams": [python_state.stream_state(task.random) for task in episodes.tasks],
-        "attributes": [_written_attributes(task, episodes.settings) for task in episodes.tasks],
+        "attributes": [episodes.written_attributes(task) for task in episodes.tasks],
     }
-
-
-def _written_attributes(task: Any, settings: dict[str, Any]) -> dict[str, Any]:
-    own = {name: value for name, value in vars(task).items() if name != "_random"}
-    return {name: value for name, value in own.items() if name not in settings or settings[name] is not value}
 
 
 def _write(episodes: Episodes, saved: dict[str, Any]) -> None:

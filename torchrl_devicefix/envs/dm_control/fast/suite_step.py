@@ -27,22 +27,19 @@ class SuiteStep:
     def __init__(self, simulator: Any) -> None:
         self._simulator = simulator
         self._task, self._physics = task, physics = simulator._task, simulator._physics
-        self._kinds = type(simulator), type(physics), type(task)
+        self._kinds: tuple[type, type, type] = type(simulator), type(physics), type(task)
         self._wrapped_data = getattr(physics, "_data", None)
         self._formulas = None
-        if (found := review.formulas_of(*self._kinds[1:])) is None:
+        if (task_watch := review.task_watch(*self._kinds[1:])) is None:
             return
         self._mujoco = sys.modules["mujoco"]
         self._rk4 = int(self._mujoco.mjtIntegrator.mjINT_RK4)
         self._model, self._data = model, data = physics.model.ptr, physics.data.ptr
         self._options, self._ctrl, self._warnings = model.opt, data.ctrl, physics._warnings
-        self._step_watch, (kind, self._task_watch) = review.step_watch(*self._kinds), found
-        self._watched = self._step_watch.names | self._task_watch.names
+        self._step_watch, self._task_watch = review.step_watch(*self._kinds), task_watch
+        self._watched = self._step_watch.methods | task_watch.methods
         arrays = Arrays(model, lambda name: getattr(data, name).ravel(), lambda name: getattr(model, name).ravel())
-        try:
-            self._formulas = kind(arrays, sys.modules[type(task).__module__])
-        except (KeyError, IndexError):  # a model of the user's own, with other names
-            return
+        self._formulas = review.make_formulas(type(task), arrays)
 
     def is_current(self) -> bool:
         simulator, physics, task = self._simulator, self._physics, self._task
@@ -59,16 +56,12 @@ class SuiteStep:
             return "the task has no formulas"
         if not (self._step_watch.holds() and self._task_watch.holds()):
             return "dm_control's code for the task is patched, or is not the reviewed one"
-        is_unpatched, task, physics = self._watched.isdisjoint, self._task, self._physics
-        if not (
-            is_unpatched(task.__dict__) and is_unpatched(physics.__dict__) and is_unpatched(self._simulator.__dict__)
-        ):
+        task, physics, lacks = self._task, self._physics, self._watched.isdisjoint
+        if not (lacks(task.__dict__) and lacks(physics.__dict__) and lacks(self._simulator.__dict__)):
             return "the task, its physics or its environment has a method of its own"
-        return (
-            "the task has visualize_reward, or no legacy_step"
-            if task._visualize_reward or not physics.legacy_step
-            else None
-        )
+        if task._visualize_reward or not physics.legacy_step:
+            return "the task has visualize_reward, or no legacy_step"
+        return None
 
     def run(self, action: np.ndarray, frames: int) -> tuple[Frame, Any]:
         """Step an episode that is under way. Return the last frame, and the sum of the rewards."""

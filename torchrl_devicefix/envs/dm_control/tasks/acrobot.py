@@ -18,7 +18,7 @@ from torchrl_devicefix.envs.dm_control.tasks.formulas import (
 
 
 class Balance(Formulas):
-    reviewed = "0cff01d4114abf2a"
+    reviewed = "d461aa6608e1dd01"
 
     def locate(self, arrays: Arrays) -> None:
         arms = [arrays.body("upper_arm"), arrays.body("lower_arm")]

@@ -13,7 +13,7 @@ from torchrl_devicefix.envs.dm_control.tasks.formulas import (
 
 
 class BallInCup(Formulas):
-    reviewed = "b23eabfc09a22a04"
+    reviewed = "e1f60f4f1d0307c0"
 
     def locate(self, arrays: Arrays) -> None:
         self.cup = arrays.row("site_xpos", arrays.site("target"))

@@ -20,7 +20,7 @@ from torchrl_devicefix.envs.dm_control.tasks.formulas import (
 
 
 class Balance(Formulas):
-    reviewed = "2df9b71acf120498"
+    reviewed = "62f57874c9e1b054"
 
     def locate(self, arrays: Arrays) -> None:
         poles = range(2, arrays.layout.nbody)  # after the world and the cart

@@ -15,7 +15,7 @@ from torchrl_devicefix.envs.dm_control.tasks.formulas import (
 
 
 class Spin(Formulas):
-    reviewed = "980e2ef352c9c7f4"
+    reviewed = "af664e8ee68ec87f"
 
     def locate(self, arrays: Arrays) -> None:
         self.sensors = arrays.data("sensordata")
@@ -38,7 +38,7 @@ class Spin(Formulas):
 
 
 class Turn(Spin):
-    reviewed = "9f457ec1bde05a5c"
+    reviewed = "62c42f6ec19ff69e"
 
     def observe(self, task: Any) -> dict[str, Any]:
         return {**super().observe(task), "target_position": self.target - self.hinge, "dist_to_target": self._miss()}

@@ -20,7 +20,7 @@ from torchrl_devicefix.envs.dm_control.tasks.formulas import (
 
 
 class Hopper(Formulas):
-    reviewed = "e632cee388a5b63f"
+    reviewed = "99935140f5abf99c"
 
     def locate(self, arrays: Arrays) -> None:
         self.pose, self.velocity = self.qpos[1:], arrays.sensor("torso_subtreelinvel")

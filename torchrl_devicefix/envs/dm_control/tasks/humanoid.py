@@ -24,7 +24,7 @@ from torchrl_devicefix.envs.dm_control.tasks.formulas import (
 
 
 class Humanoid(Formulas):
-    reviewed = "d8239a1e8c1045ce"
+    reviewed = "b03b4bc2379f964a"
 
     def locate(self, arrays: Arrays) -> None:
         names = ("torso", "head", "left_hand", "left_foot", "right_hand", "right_foot")

@@ -14,7 +14,7 @@ from torchrl_devicefix.envs.dm_control.tasks.formulas import (
 
 
 class SwingUp(Formulas):
-    reviewed = "4f236ef990171da5"
+    reviewed = "852b734237a3a46f"
 
     def locate(self, arrays: Arrays) -> None:
         self.frame = arrays.row("xmat", arrays.body("pole"), 9)

@@ -50,7 +50,7 @@ class _Quadruped(Formulas):
 
 
 class Move(_Quadruped):
-    reviewed = "1dfc52672972e0ae"
+    reviewed = "371f3204a6b9e30d"
 
     def reward(self, task: Any) -> Any:
         goal = task._desired_speed
@@ -58,7 +58,7 @@ class Move(_Quadruped):
 
 
 class Escape(_Quadruped):
-    reviewed = "35409dc2bf3a373c"
+    reviewed = "919ed6fa14cb61cc"
     _LEAST_COSINE = np.cos(np.deg2rad(20))
 
     def locate(self, arrays: Arrays) -> None:
@@ -81,7 +81,7 @@ class Escape(_Quadruped):
 
 
 class Fetch(_Quadruped):
-    reviewed = "a789363ee133db1b"
+    reviewed = "e57f2b53a2c3eb34"
 
     def locate(self, arrays: Arrays) -> None:
         super().locate(arrays)

@@ -14,7 +14,7 @@ from torchrl_devicefix.envs.dm_control.tasks.formulas import (
 
 
 class Reacher(Formulas):
-    reviewed = "24288adf1e9b695b"
+    reviewed = "279297d98e3cdc41"
 
     def locate(self, arrays: Arrays) -> None:
         geoms = arrays.geom("target"), arrays.geom("finger")

@@ -21,7 +21,7 @@ from torchrl_devicefix.envs.dm_control.tasks.formulas import (
 
 
 class PlanarWalker(Formulas):
-    reviewed = "e34bd321e25b0b51"
+    reviewed = "e416abadff9116c7"
 
     def locate(self, arrays: Arrays) -> None:
         bodies, torso = range(1, arrays.layout.nbody), arrays.body("torso")
