@@ -159,7 +159,7 @@ def print_serial(options: argparse.Namespace) -> None:
 def collecting(env: EnvBase, steps: int) -> Work:
     network = MLP(in_features=17, out_features=6, num_cells=[64, 64]).double()
     policy = TensorDictModule(network, ["position", "velocity"], ["action"])
-    batches = iter(Collector(env, policy, frames_per_batch=ENVS * steps))
+    batches = iter(Collector(env, policy, frames_per_batch=ENVS * steps, auto_register_policy_transforms=False))
     next(batches)
     return functools.partial(next, batches)
 

@@ -119,7 +119,7 @@ def main(argv: list[str] | None = None) -> list[tuple[int, float]]:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--domain", default="cheetah")
     parser.add_argument("--task", default="run")
-    parser.add_argument("--frames", type=int, default=1_600_000)
+    parser.add_argument("--frames", type=int, default=1_200_000)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--out", type=Path, default=Path("runs/ppo_dmcontrol"), help="for the plot")
     args = parser.parse_args(argv)

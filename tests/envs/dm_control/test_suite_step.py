@@ -10,7 +10,17 @@ import pytest
 import torch
 from dm_control import suite
 from dm_control.rl import control
-from torchrl.envs import DMControlEnv, DMControlWrapper, SerialEnv
+from torchrl.envs import (
+    CatTensors,
+    Compose,
+    DMControlEnv,
+    DMControlWrapper,
+    RewardSum,
+    SerialEnv,
+    StepCounter,
+    Transform,
+    TransformedEnv,
+)
 
 from tests.envs.dm_control.batches import exercise
 from tests.envs.dm_control.helpers import Walk, assert_same, cartpole, play
@@ -118,7 +128,23 @@ def test_a_serial_env_of_other_dm_envs_and_of_subclasses_gives_what_upstreams_lo
             assert_same(actual, exercise(env))
 
 
-def test_a_serial_env_on_a_device_gives_what_it_gives_on_stock(accelerator):
+def test_a_serial_env_of_envs_with_transforms_gives_what_it_gives_on_stock():
+    class Irregular(Transform):
+        def _step(self, tensordict, outputs):
+            if tensordict["step_count"] == 1:
+                del outputs["height"]
+            return outputs.set("reward", outputs["reward"].half()) if tensordict["step_count"] == 2 else outputs
+
+    def make():
+        join = CatTensors(["orientations", "velocity"], "observation")
+        return TransformedEnv(copy.deepcopy(_walker()), Compose(join, RewardSum(), StepCounter(4), Irregular()))
+
+    actual = exercise(SerialEnv(2, make))
+    with stock_torchrl():
+        assert_same(actual, exercise(SerialEnv(2, make)))
+
+
+def test_a_serial_env_on_a_device_gives_what_upstreams_loop_gives(accelerator):
     env = SerialEnv(2, functools.partial(copy.deepcopy, _walker()), device=accelerator)
     actual = exercise(env)
     with mock.patch.object(SerialEnv, "select_and_clone", autospec=True, side_effect=SerialEnv.select_and_clone):

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
-from torchrl.envs import SerialEnv
+from torchrl.envs import SerialEnv, TransformedEnv
 from torchrl.envs.libs import dm_control as stock
 
 from torchrl_devicefix.devices.backends import CPU
@@ -15,6 +15,7 @@ from torchrl_devicefix.devices.packing import upload_packed
 from torchrl_devicefix.envs.dm_control.fast import transitions
 from torchrl_devicefix.envs.dm_control.fast.stepper import (
     FLAGS,
+    NUMPY_DTYPES,
     READERS,
     Stepper,
     has_step_options,
@@ -47,29 +48,44 @@ class _FastSerial(SerialEnv):
     @fix(FIX)
     def _step(self, upstream: Upstream, tensordict: TensorDictBase) -> TensorDictBase:
         workers = self.__dict__.get("_envs")
-        if not (workers and isinstance(workers[0], stock.DMControlWrapper) and _SERIAL.holds(self)):
+        if not (workers and _is_dm_control(workers[0]) and _SERIAL.holds(self)):
             return upstream(tensordict)
         buffer = self.shared_tensordict_parent._get_str("next", None)
-        action = tensordict._tensordict.get("action") if transitions.is_plain(tensordict, buffer.shape) else None
-        if type(action) is not torch.Tensor or action.dtype is torch.bfloat16 or not _is_flat_on_host(self, buffer):
+        if not (transitions.is_plain(tensordict, buffer.shape) and _is_flat_on_host(self, buffer)):
             return upstream(tensordict)
-        rows = {key: tensor.numpy() for key, tensor in buffer._tensordict.items()}
-        if (steppers := _steppers(workers, rows)) is None:
+        entries, action = buffer._tensordict, tensordict._tensordict.get("action")
+        rows = {key: tensor.numpy() for key, tensor in entries.items()}
+        is_array = type(action) is torch.Tensor and action.dtype is not torch.bfloat16
+        if is_array and (steppers := _steppers(workers, rows)):
+            _simulate_each(workers, steppers, action.numpy(force=True), rows)
+        elif self.device in (None, CPU) and all(worker.device == self.device for worker in workers):
+            _step_each(workers, tensordict, buffer, rows)
+        else:
             return upstream(tensordict)
-        _step_each(workers, steppers, action.numpy(force=True), rows)
-        tensors = [torch.from_numpy(array.copy()) for array in rows.values()]
-        if self.device not in (None, CPU):
-            tensors = upload_packed(tensors, self.device)
+        if self.device in (None, CPU):
+            tensors = [tensor.clone() for tensor in entries.values()]
+        else:
+            tensors = upload_packed(list(entries.values()), self.device)
         return transitions.assembled(dict(zip(rows, tensors, strict=True)), self.device, buffer.shape)
 
 
-def _is_flat_on_host(env: Any, buffer: TensorDict) -> bool:
-    entries, outputs = buffer._tensordict, env._selected_step_keys
-    if entries.keys() != outputs or not all(type(t) is torch.Tensor and t.is_cpu for t in entries.values()):
-        return _SERIAL.decline("the SerialEnv's buffer is nested, or is not on the host")
-    if env.device not in (None, CPU) and env.reward_spec.dtype is not entries["reward"].dtype:
-        return _SERIAL.decline("the SerialEnv casts its envs' outputs for its device")
-    return not any(tensor.dtype in (torch.float16, torch.bfloat16) for tensor in entries.values())
+def _is_dm_control(env: Any) -> bool:
+    return isinstance(env.base_env if isinstance(env, TransformedEnv) else env, stock.DMControlWrapper)
+
+
+def _is_flat_on_host(env: Any, buffer: Any) -> bool:
+    entries = buffer._tensordict
+    if entries.keys() != env._selected_step_keys or not all(map(_is_array, entries.values())):
+        return _SERIAL.decline("the SerialEnv's buffer is nested, or is not of plain arrays on the host")
+    if env.device not in (None, CPU):
+        specs = {**env.full_observation_spec, **env.full_reward_spec}
+        if any(spec.dtype is not entries[key].dtype for key, spec in specs.items()):
+            return _SERIAL.decline("the SerialEnv casts its envs' outputs for its device")
+    return True
+
+
+def _is_array(value: Any) -> bool:
+    return type(value) is torch.Tensor and value.is_cpu and value.dtype in NUMPY_DTYPES and not value.requires_grad
 
 
 def _steppers(workers: list[Any], rows: dict[str, np.ndarray]) -> list[Stepper] | None:
@@ -86,7 +102,9 @@ def _steppers(workers: list[Any], rows: dict[str, np.ndarray]) -> list[Stepper] 
     return steppers
 
 
-def _step_each(workers: list[Any], steppers: list[Stepper], actions: np.ndarray, rows: dict[str, np.ndarray]) -> None:
+def _simulate_each(
+    workers: list[Any], steppers: list[Stepper], actions: np.ndarray, rows: dict[str, np.ndarray]
+) -> None:
     rewards = rows["reward"]
     for flag in FLAGS:
         rows[flag][:] = False
@@ -98,3 +116,20 @@ def _step_each(workers: list[Any], steppers: list[Stepper], actions: np.ndarray,
             rows[key][index] = value
         for flag in raised_flags(frame):
             rows[flag][index] = True
+
+
+def _step_each(workers: list[Any], tensordict: TensorDictBase, buffer: Any, rows: dict[str, np.ndarray]) -> None:
+    """For envs with transforms, or with a ``_step`` of their own. Only their outputs take the short way."""
+    layout = [(key, tensor.shape[1:], tensor.dtype) for key, tensor in buffer._tensordict.items()]
+    for index, (worker, inputs) in enumerate(zip(workers, tensordict.copy(), strict=True)):
+        outputs = worker._step(inputs)
+        found = outputs._tensordict if type(outputs) is TensorDict else {}
+        if all(_fits(found.get(key), shape, dtype) for key, shape, dtype in layout):
+            for key, array in rows.items():
+                array[index] = found[key].numpy(force=True)
+        else:
+            buffer[index].update_(outputs, keys_to_update=list(rows))
+
+
+def _fits(value: Any, shape: torch.Size, dtype: torch.dtype) -> bool:
+    return _is_array(value) and value.shape == shape and value.dtype is dtype

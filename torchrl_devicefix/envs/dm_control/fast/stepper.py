@@ -43,7 +43,7 @@ _ARRAY_SPECS = (
     *(tensor_specs.UnboundedContinuous, tensor_specs.UnboundedDiscrete),
 )
 # numpy converts to these exactly as torch does.
-_NUMPY_DTYPES = {
+NUMPY_DTYPES = {
     getattr(torch, name): np.dtype(name)
     for name in ("float64", "float32", "int64", "int32", "int16", "int8", "uint8", "bool")
 }
@@ -207,13 +207,13 @@ def _has_plain_specs(env: Any) -> bool:
         and env.full_state_spec.is_empty()
         and flags.keys() == set(FLAGS)
         and all(spec.shape == (1,) and spec.dtype is torch.bool for spec in flags.values())
-        and all(type(spec) in _ARRAY_SPECS and spec.dtype in _NUMPY_DTYPES for spec in outputs)
+        and all(type(spec) in _ARRAY_SPECS and spec.dtype in NUMPY_DTYPES for spec in outputs)
         and all(spec.device == (env.device or CPU) and -1 not in spec.shape for spec in outputs)
     )
 
 
 def _layout(spec: Any) -> tuple[tuple[int, ...], np.dtype[Any]]:
-    return tuple(spec.shape), _NUMPY_DTYPES[spec.dtype]
+    return tuple(spec.shape), NUMPY_DTYPES[spec.dtype]
 
 
 def _repeat(simulator: Any, action: Any, frames: int) -> tuple[Any, Any]:
