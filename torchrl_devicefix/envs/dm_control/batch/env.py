@@ -15,10 +15,10 @@ from torchrl.envs import EnvBase
 from torchrl_devicefix.devices.backends import CPU
 from torchrl_devicefix.devices.packing import upload_packed
 from torchrl_devicefix.envs.dm_control.batch import saving
-from torchrl_devicefix.envs.dm_control.batch.episodes import Episodes
+from torchrl_devicefix.envs.dm_control.batch.episodes import FLAG_KEYS, Episodes
 from torchrl_devicefix.envs.dm_control.building.specs import cast, dtype_for, parse_dtype
 from torchrl_devicefix.envs.dm_control.fast import transitions
-from torchrl_devicefix.envs.dm_control.fast.stepper import FIX, FLAGS, note_uploaded_flags
+from torchrl_devicefix.envs.dm_control.fast.stepper import FIX, note_uploaded_flags
 from torchrl_devicefix.state.seeds import note_seed
 from torchrl_devicefix.swap import StandIn, review
 
@@ -136,7 +136,7 @@ class BatchedDMControlEnv(EnvBase):
     def _reset(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:  # type: ignore[override]
         self.is_closed = False
         arrays = self._episodes.reset(self._chosen(tensordict, "_reset"), self._host_dtype())
-        return self._tensordict(arrays | {flag: np.zeros(self.num_envs, bool) for flag in FLAGS})
+        return self._tensordict(arrays | {flag: np.zeros(self.num_envs, bool) for flag in FLAG_KEYS})
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
         chosen = self._chosen(tensordict, "_step")
@@ -151,14 +151,13 @@ class BatchedDMControlEnv(EnvBase):
         """Step, and say whether an episode has ended without asking the device."""
         self.__dict__["is_closed"] = False
         dtype = self._host_dtype()
-        observation, reward, truncated, terminated = self._episodes.step(
-            self._actions(tensordict), chosen, self.frame_skip, dtype
-        )
-        flags = {"done": truncated | terminated, "terminated": terminated, "truncated": truncated}
-        outputs = self._tensordict({**observation, "reward": reward.astype(dtype, copy=False), **flags})
-        if not outputs._tensordict["done"].is_cpu:
-            note_uploaded_flags(self, [(outputs._tensordict[key], bool(flag.any())) for key, flag in flags.items()])
-        return outputs, bool(np.count_nonzero(flags["done"]))
+        arrays, reward, flags, any_done = self._episodes.step(self._actions(tensordict), chosen, self.frame_skip, dtype)
+        arrays["reward"] = reward.astype(dtype, copy=False)
+        arrays.update(zip(FLAG_KEYS, flags.reshape(3, -1, 1), strict=True))
+        outputs = self._tensordict(arrays)
+        if self._device not in (None, CPU):
+            note_uploaded_flags(self, [(outputs._tensordict[key], bool(arrays[key].any())) for key in FLAG_KEYS])
+        return outputs, any_done
 
     def _actions(self, tensordict: TensorDictBase) -> np.ndarray:
         action = tensordict._get_str("action", None)

@@ -18,6 +18,8 @@ from torchrl_devicefix.envs.dm_control.tasks.formulas import Formulas
 from torchrl_devicefix.swap.steering import shadowed
 
 Observation = dict[str, np.ndarray]
+FLAG_KEYS = ("done", "terminated", "truncated")
+_DONE, _TRUNCATED = 0, 2
 
 
 class Outcome(NamedTuple):
@@ -25,8 +27,8 @@ class Outcome(NamedTuple):
 
     observation: Observation
     reward: np.ndarray
-    truncated: np.ndarray
-    terminated: np.ndarray
+    flags: np.ndarray  # a row for each of FLAG_KEYS
+    any_done: bool = False
 
 
 class _RehearsalOver(Exception):
@@ -51,6 +53,7 @@ class Episodes:
             task._random = stream
         self.tasks_are_alike = True
         self.step_counts, self.finished = np.zeros(size, np.int64), np.ones(size, bool)
+        self.frames_left: float = 0  # no episode ends before that many frames
         self.everyone = np.ones(size, bool)
         # As in a SerialEnv, a partial reset shows the other simulations as they last began.
         self.starts = self._blank(np.float64)
@@ -66,27 +69,49 @@ class Episodes:
         return {key: rows.astype(self._dtype_of(key, dtype)) for key, rows in self.starts.items()}
 
     def step(self, actions: np.ndarray, chosen: np.ndarray, frames: int, dtype: Any) -> Outcome:
-        size = self.pool.size
-        outcome = Outcome({}, np.zeros(size), np.zeros(size, bool), np.zeros(size, bool))
         kinds = self._kinds()
         threaded = review.step_watch(*kinds).holds()
-        formulas, active, own = None, chosen, dict[int, Observation]()
-        for frame in range(frames):
-            stepping = active = active & ~self.finished if frame else active
-            if not frame and np.count_nonzero(self.finished):  # after an episode, dm_control spends it on a reset
-                stepping = active & ~self.finished
-                own |= self._begin(active & self.finished)
-            formulas = self._formulas(*kinds[1:]) if threaded else None
+        if (
+            threaded
+            and frames < self.frames_left
+            and chosen is self.everyone
+            and (formulas := self._formulas(*kinds[1:]))
+        ):
+            return self._step_midway(formulas, actions, frames, dtype)
+        outcome = Outcome({}, np.zeros(len(chosen)), np.zeros((3, len(chosen)), bool))
+        own = self._begin(chosen & self.finished) if self.finished.any() else {}  # dm_control spends a frame on that
+        stepping, formulas = chosen.copy(), self._formulas(*kinds[1:]) if threaded else None
+        stepping[list(own)] = False
+        self.frames_left = 0
+        for _ in range(frames):
             if threaded:
-                self._step_physics(actions, stepping)
+                self.pool.running.ctrl[stepping] = actions[stepping]
+                self.pool.step(stepping, self._bench._n_sub_steps)
             if formulas is None:
                 own |= self._step_with_own_code(actions, stepping, outcome, threaded)
             else:
                 own = {index: seen for index, seen in own.items() if not stepping[index]}
                 self._score(formulas, stepping, outcome)
+            stepping = chosen & ~self.finished
+        outcome.flags[_DONE] = chosen & self.finished
         outcome.observation.update(self._blank(dtype) if formulas is None else self._observe(formulas, dtype))
         self._fill(outcome.observation, own, chosen)
-        return outcome
+        if not self.finished.any():
+            self.frames_left = self._bench._step_limit - int(self.step_counts.max())
+        return outcome._replace(any_done=bool(outcome.flags.any()))
+
+    def _step_midway(self, formulas: Formulas, actions: np.ndarray, frames: int, dtype: Any) -> Outcome:
+        """The usual step, in which every simulation takes part and no episode ends."""
+        pool, reward = self.pool, np.zeros(self.pool.size)
+        pool.running.ctrl[:] = actions
+        for _ in range(frames):
+            pool.step(None, self._bench._n_sub_steps)
+            reward += formulas.reward(self.tasks[0])
+            self.step_counts += 1
+            self.frames_left -= 1
+        observation = self._observe(formulas, dtype)
+        self._fill(observation, {}, self.everyone)
+        return Outcome(observation, reward, np.zeros((3, pool.size), bool))
 
     def written_attributes(self, task: Any) -> dict[str, Any]:
         """Those that are not as the task was built."""
@@ -98,6 +123,7 @@ class Episodes:
         }
 
     def _begin(self, chosen: np.ndarray) -> dict[int, Observation]:
+        self.frames_left = 0
         begun, indices = {}, np.flatnonzero(chosen).tolist()
         try:
             at_rest = len(indices) > 1 and self._bring_to_rest(indices)
@@ -148,20 +174,12 @@ class Episodes:
             running.formulas = review.make_formulas(task, self.pool.arrays())
         return running.formulas
 
-    def _step_physics(self, actions: np.ndarray, stepping: np.ndarray) -> None:
-        if np.count_nonzero(stepping) == len(stepping):
-            self.pool.running.ctrl[:] = actions
-            self.pool.step(None, self._bench._n_sub_steps)
-        else:
-            self.pool.running.ctrl[stepping] = actions[stepping]
-            self.pool.step(stepping, self._bench._n_sub_steps)
-
     def _score(self, formulas: Formulas, stepping: np.ndarray, outcome: Outcome) -> None:
         np.add(outcome.reward, formulas.reward(self.tasks[0]), out=outcome.reward, where=stepping)
         self.step_counts += stepping
-        if np.count_nonzero(late := self.step_counts >= self._bench._step_limit):
-            self.finished |= late & stepping
-            outcome.truncated[late & stepping] = True
+        late = stepping & (self.step_counts >= self._bench._step_limit)
+        self.finished |= late
+        outcome.flags[_TRUNCATED] |= late
 
     def _observe(self, formulas: Formulas, dtype: Any) -> Observation:
         columns = formulas.observe(self.tasks[0])
@@ -185,8 +203,7 @@ class Episodes:
                     time_step = self._bench.step(actions[index].astype(np.float64))
                 observations[index] = _copied(time_step.observation)
                 outcome.reward[index] += time_step.reward or 0
-                raised = raised_flags(time_step)
-                outcome.truncated[index], outcome.terminated[index] = "truncated" in raised, "terminated" in raised
+                outcome.flags[:, index] = [key in raised_flags(time_step) for key in FLAG_KEYS]
         finally:
             if not physics_is_stepped:
                 self.pool.settle(stepping)

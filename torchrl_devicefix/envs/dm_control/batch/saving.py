@@ -53,6 +53,7 @@ def _read(episodes: Episodes) -> dict[str, Any]:
 def _write(episodes: Episodes, saved: dict[str, Any]) -> None:
     episodes.pool.replace(saved["state"], saved["model"])
     episodes.step_counts, episodes.finished = saved["step_counts"], saved["finished"]
+    episodes.frames_left = 0
     for key, rows in saved["starts"].items():
         if key in episodes.starts:
             episodes.starts[key][...] = rows
