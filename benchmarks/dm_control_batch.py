@@ -153,6 +153,7 @@ def print_serial(options: argparse.Namespace) -> None:
     print("| SerialEnv of 64 | stock | plugin |\n|---|---:|---:|")
     for domain, task in options.tasks:
         work = stepping(serial_of(DMControlEnv(domain, task)), SERIAL_STEPS)
+        work()  # each env prepares its fast path at its first step
         print_ratio(f"{domain}-{task}", work, work, (ENVS * SERIAL_STEPS,) * 2, options.rounds)
 
 

@@ -27,7 +27,7 @@ class SuiteStep:
     def __init__(self, simulator: Any) -> None:
         self._simulator = simulator
         self._task, self._physics = task, physics = simulator._task, simulator._physics
-        self._kinds: tuple[type, type, type] = type(simulator), type(physics), type(task)
+        self._kinds = tuple[Any, ...](map(type, (simulator, physics, task)))
         self._wrapped_data = getattr(physics, "_data", None)
         self._formulas = None
         if (task_watch := review.task_watch(*self._kinds[1:])) is None:
