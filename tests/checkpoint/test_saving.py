@@ -89,11 +89,17 @@ def test_a_memmap_save_killed_at_any_step(tmp_path, monkeypatch):
 @pytest.mark.parametrize("format", ["directory", "archive", "torch", "memmap"])
 def test_kills_at_seeded_moments(format, tmp_path, monkeypatch):
     monkeypatch.setenv("CKPT_BACKEND", "memmap" if format == "memmap" else "torch")
-    run, moments = Run(format, tmp_path / "run"), random.Random(0)
-    run.save(1)
+    Run(format, path := tmp_path / "run").save(1)
+
+    def save_for_ever():
+        run = Run(format, path)  # its own, since a killed process leaves the locks that it shares held
+        for number in itertools.count(2):
+            run.save(number)
+
+    moments = random.Random(0)
     for _ in range(4):
-        assert in_a_child(lambda: [run.save(number) for number in itertools.count(2)], moments.uniform(0.02, 0.2))
-        assert run.loaded() >= 1
+        assert in_a_child(save_for_ever, moments.uniform(0.1, 0.3))
+        assert Run(format, path).loaded() >= 1
 
 
 def test_a_memmap_save_leaves_the_other_files_in_its_folder(tmp_path, monkeypatch):
