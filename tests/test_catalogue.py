@@ -17,7 +17,7 @@ from torchrl_devicefix.swap.catalogue import PACKAGE, all_fixes
 from torchrl_devicefix.swap.overrides import overrides_of
 
 CLASSES = [name for name in torchrl_devicefix.__all__ if name[0].isupper() and "Fix" not in name]
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 GENERATE = SimpleNamespace(**runpy.run_path(str(ROOT / "tools" / "generate.py")))

@@ -22,7 +22,7 @@ from torchrl_devicefix.swap.overrides import Addition, overrides_of
 
 ROOT = Path(__file__).parent.parent
 PAGE = ROOT / "docs" / "fixes.md"
-HEADER = "| Name | On stock torchrl | With the fix |\n|---|---|---|\n"
+HEADER = "| Name | On stock | With the fix |\n|---|---|---|\n"
 
 
 def declared_fixes() -> Iterator[Fix]:

@@ -1,4 +1,4 @@
-"""What an area package needs to declare a fix. ``docs/swap.md`` explains the mechanism."""
+"""What an area package needs to declare a fix. ``CONTRIBUTING.md`` explains the mechanism."""
 
 from torchrl_devicefix.swap.catalogue import Fix
 from torchrl_devicefix.swap.gate import StandIn
