@@ -9,6 +9,7 @@ from torchrl.objectives.value import GAE, TD0Estimator, TD1Estimator, TDLambdaEs
 
 from tests.objectives import zoo
 from tests.stock import stock_torchrl
+from torchrl_devicefix.objectives.forward import FIX
 from torchrl_devicefix.objectives.subclasses import inherit_forward
 from torchrl_devicefix.testing.loss_trial import Trial
 from torchrl_devicefix.testing.losses import check_loss
@@ -125,7 +126,7 @@ def test_a_subclass_from_before_the_import_gets_the_fix_of_forward():
             def forward(self, batch):
                 return super().forward(batch).set("own", torch.ones(()))
 
-        inherit_forward("losses.forward")  # as the import does
+        inherit_forward(FIX)  # as the import does
     for loss_class in (Grandchild, WithItsOwn):
         output = Trial(zoo.factory("GAILLoss", loss_class), zoo.batch_for("GAILLoss")).to(torch.float64).forward()
         assert output["loss"].dtype == torch.float64

@@ -20,9 +20,10 @@ from torchrl.objectives.value import ValueEstimatorBase
 
 # Most attributes of a module are of these types, and asking whether one is a tensordict is slow.
 _BOOKKEEPING = frozenset((dict, OrderedDict, set, list, bool, int, type(None)))
+_USERS_OF_NETWORKS = frozenset((LossModule, ValueEstimatorBase))
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Slot:
     """One place that holds a tensor.
 
@@ -67,13 +68,14 @@ class Slot:
 
 
 def is_tensordict(value: object) -> bool:
-    if isinstance(value, TensorDictParams):
-        value = vars(value).get("_param_td")
-    return isinstance(value, TensorDict)
+    if type(value) is TensorDict:  # isinstance is slow on these abstract classes
+        return True
+    kinds = type(value).__mro__
+    return isinstance(vars(value).get("_param_td"), TensorDict) if TensorDictParams in kinds else TensorDict in kinds
 
 
 def content(tensordict: Any) -> Any:
-    return tensordict._param_td if isinstance(tensordict, TensorDictParams) else tensordict
+    return tensordict._param_td if TensorDictParams in type(tensordict).__mro__ else tensordict
 
 
 def entries(tensordict: Any) -> dict[str, Any]:
@@ -88,7 +90,7 @@ def _table_with(module: nn.Module, name: str) -> dict[str, Any]:
 
 def hidden_networks(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     """The networks that a loss or a value estimator uses without registering them."""
-    if isinstance(module, LossModule | ValueEstimatorBase):
+    if not _USERS_OF_NETWORKS.isdisjoint(type(module).__mro__):
         for name, value in list(vars(module).items()):
             if isinstance(value, nn.Module) and not isinstance(value, LossModule) and not name.startswith("_cache"):
                 yield name, value
@@ -107,7 +109,7 @@ def parts(root: nn.Module, root_prefix: str = "") -> Iterator[tuple[str, nn.Modu
         yield prefix, module, registered
         hidden.extend((f"{prefix}{name}.", network) for name, network in hidden_networks(module))
         for name, child in module._modules.items():
-            if child is not None and not isinstance(child, LossModule):
+            if child is not None and LossModule not in type(child).__mro__:
                 yield from visit(f"{prefix}{name}.", child, registered)
 
     yield from visit(root_prefix, root, True)

@@ -241,15 +241,19 @@ def _by_worker(state: Any, count: int) -> list[Any]:
     return [state[name] for name in names]
 
 
-def _shapes(env: EnvBase) -> dict[str, list[int]]:
-    specs = (*env.full_observation_spec.items(True, True), *env.full_action_spec.items(True, True))
+def _shapes(env: EnvBase) -> dict[str, list[int]] | None:
+    try:
+        specs = (*env.full_observation_spec.items(True, True), *env.full_action_spec.items(True, True))
+    except RuntimeError:  # an ObservationNorm has no statistics yet
+        return None
     return {str(key): list(spec.shape) for key, spec in specs if spec is not None}
 
 
-def _other_shapes(saved: Mapping[str, list[int]] | None, here: Mapping[str, list[int]]) -> str | None:
-    for key in () if saved is None else sorted({*saved, *here}):
-        if saved and saved.get(key) != here.get(key):
-            return f"{key!r} is {saved.get(key, 'absent')} there and {here.get(key, 'absent')} here"
+def _other_shapes(saved: Mapping[str, list[int]] | None, here: Mapping[str, list[int]] | None) -> str | None:
+    if saved is not None and here is not None:
+        for key in sorted({*saved, *here}):
+            if saved.get(key) != here.get(key):
+                return f"{key!r} is {saved.get(key, 'absent')} there and {here.get(key, 'absent')} here"
     return None
 
 

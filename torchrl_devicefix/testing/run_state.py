@@ -45,7 +45,7 @@ def leaves(path: str, value: Any) -> Iterator[tuple[str, Any]]:
             yield from leaves(f"{path}[{index}]", item)
     elif isinstance(value, torch.Generator):
         yield from leaves(path, value.get_state())
-    elif isinstance(value, python_state.STREAMS):
+    elif python_state.is_stream(value):
         yield path, _digest(repr(list(leaves("", python_state.stream_state(value)))).encode())
     elif isinstance(value, torch.Tensor) and not (torch.nn.parameter.is_lazy(value) or value.is_meta):
         data = value.detach().cpu().contiguous().reshape(-1)

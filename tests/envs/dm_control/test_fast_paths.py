@@ -73,7 +73,7 @@ def recurrent_policy(tensordict):
 
 @pytest.mark.parametrize(("domain", "task"), suite.ALL_TASKS)
 def test_every_task_gives_stocks_data(domain, task):
-    env = DMControlEnv(domain, task)
+    env = DMControlEnv(domain, task, _seed=0)
     env._env._step_limit = 3
 
     def run():

@@ -107,7 +107,8 @@ def test_any_sequence_equals_a_deque(n, dim, batch, dtype, padding, operations, 
             transform.to(device)
         assert getattr(transform, BUFFER).device == device
     for transform, model in left_behind:
-        assert_same(transform.state_dict()[BUFFER], model.stacks() if model.rows else torch.empty(0))
+        held = transform.state_dict()[BUFFER]
+        assert_same(held, model.stacks() if model.rows else torch.empty(0, dtype=held.dtype))
 
 
 CHAINS = {
