@@ -13,6 +13,7 @@ from torchrl.data import LazyTensorStorage, ReplayBuffer
 
 from tests.collectors.builders import Drift, collector_of, counted, gaussian_policy
 from tests.trainers.recorder.toys import recorder
+from torchrl_devicefix.diagnostics import count_transfers
 from torchrl_devicefix.state.streams import process_state_kept
 
 
@@ -88,7 +89,8 @@ def test_an_evaluation_does_not_make_a_running_collector_repeat_its_noise():
 
 def test_a_thread_that_cannot_draw_does_not_keep_a_stream_from_being_put_back():
     stop = threading.Event()
-    (thread := threading.Thread(target=stop.wait)).start()
+    with count_transfers():  # which puts a frame of the plugin on its stack
+        (thread := threading.Thread(target=stop.wait)).start()
     before = torch.get_rng_state()
     with process_state_kept():
         torch.rand(1)

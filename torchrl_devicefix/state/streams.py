@@ -15,13 +15,21 @@ import torch
 
 from torchrl_devicefix.devices.backends import devices_named, is_accelerator, start, started_devices
 from torchrl_devicefix.state import codec
+from torchrl_devicefix.swap.catalogue import PACKAGE
 
 Devices = Iterable[torch.device | None]
 # How far a script is taken to draw between seeding and collecting.
 _HORIZON = 1 << 22
 # The names under which a module may hold each library.
 _LIBRARIES = {"torch": ("torch", "nn"), "numpy": ("np", "numpy"), "python": ("random",)}
-_NEVER_DRAW = ("torch.", "torchrl.weight_update.", "torchrl.record.", "torchrl._", "torchrl.collectors._evaluator.")
+_NEVER_DRAW = (
+    f"{PACKAGE}.",
+    "torch.",
+    "torchrl.weight_update.",
+    "torchrl.record.",
+    "torchrl._",
+    "torchrl.collectors._evaluator.",
+)
 # Stands for the streams as the script last set them from a checkpoint.
 _restores = 0
 
