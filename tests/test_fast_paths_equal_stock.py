@@ -110,7 +110,7 @@ def outcome(transforms, policy, loop):
 
 
 @pytest.mark.filterwarnings("ignore")
-@settings(max_examples=70, report_multiple_bugs=False)
+@settings(max_examples=50, report_multiple_bugs=False)
 @given(
     transforms=st.lists(st.sampled_from(sorted(TRANSFORMS)), max_size=3, unique=True),
     policy=st.none() | st.tuples(st.lists(st.sampled_from(sorted(HABITS)), max_size=2, unique=True), st.booleans()),

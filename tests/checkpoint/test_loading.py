@@ -6,6 +6,7 @@ from torchrl.collectors import MultiSyncCollector
 
 from tests.collectors.builders import HiddenDrift, assert_same, collector_of, counted, gaussian_policy, stacked
 from tests.collectors.test_resume import take
+from tests.evaluation.toys import forking
 from tests.trainers.builders import assert_same_weights, plain_trainer, trained, weights
 from torchrl_devicefix.testing import check_resume
 
@@ -77,6 +78,7 @@ def test_schedulers_go_on(kind, name):
     check_resume(build, advance)
 
 
+@forking()
 def test_a_loop_over_a_multi_process_collector_needs_no_rng_component():
     def advance(run):
         batch = run["collector"].next()

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import signal
 import sys
+from multiprocessing.util import Finalize
 
 import pytest
 from torchrl.collectors import AsyncBatchedCollector, Collector, MultiAsyncCollector, MultiSyncCollector
@@ -75,3 +76,14 @@ def test_a_child_that_exits_leaves_its_parents_workers_alone():
         assert collector.next().numel() == 2
     finally:
         collector.shutdown()
+
+
+def test_a_weight_scheme_that_never_sent_anything_is_shut_down_before_the_interpreter_is(tmp_path):
+    def script():
+        used(collector := MultiSyncCollector([Walk], linear(), frames_per_batch=2), "next")
+        collector.shutdown()
+        scheme = collector._weight_sync_schemes["policy"]
+        Finalize(None, lambda: (tmp_path / "seen").write_text(str(vars(scheme).get("_is_shutdown"))), exitpriority=20)
+
+    assert status_of(script, 30) == 3
+    assert (tmp_path / "seen").read_text() == "True"

@@ -8,6 +8,7 @@ from torchrl.collectors import Collector, MultiAsyncCollector
 from torchrl.data import LazyTensorStorage, ReplayBuffer
 
 from tests.collectors.builders import Drift
+from tests.evaluation.toys import forking
 from torchrl_devicefix import copy_env_state
 
 
@@ -23,6 +24,7 @@ class Clock(Drift):
 
 
 @pytest.mark.parametrize("read_first", [False, True])
+@forking()
 def test_an_asynchronous_worker_goes_on_from_the_checkpoint(read_first):
     collector = MultiAsyncCollector([Clock], frames_per_batch=4)
     try:

@@ -15,6 +15,7 @@ from tests.collectors.builders import (
 )
 from tests.collectors.test_multi_process import IDS, running
 from tests.collectors.test_resume import assert_starts_an_episode, take
+from tests.evaluation.toys import forking
 from tests.stock import stock_torchrl
 from tests.trainers.builders import plain_trainer, trained
 from torchrl_devicefix.state.seeds import seeds_given
@@ -103,6 +104,7 @@ def test_another_run_takes_the_statistics_and_starts_a_clean_episode():
     assert_starts_an_episode(other)
 
 
+@forking()
 def test_workers_that_are_handed_one_state_collect_different_data():
     with running(MultiSyncCollector, counted, gaussian_policy()) as first:
         take(batches := iter(first))

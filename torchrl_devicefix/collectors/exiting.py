@@ -77,6 +77,9 @@ def _ends_at_exit(cls: type, starter: str, end: Callable[[Any], object], priorit
             return upstream()
         finally:  # a start that fails may leave some of the workers running
             _at_exit(owner, end, priority)
+            # One that is left to the interpreter's last collection starts a thread there, and waits for it for ever.
+            for scheme in (vars(owner).get("_weight_sync_schemes") or {}).values():
+                _at_exit(scheme, type(scheme).shutdown, _ENVS)
 
 
 _ends_at_exit(MultiCollector, "_run_processes", _shut_down, _COLLECTORS)
