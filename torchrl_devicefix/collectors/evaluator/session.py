@@ -26,6 +26,7 @@ from torchrl_devicefix.evaluation.statistics import Statistics, give_statistics
 from torchrl_devicefix.state.streams import read_streams
 from torchrl_devicefix.swap.steering import shadowed
 from torchrl_devicefix.workers.calls import call_in_workers
+from torchrl_devicefix.workers.nesting import batched_base
 
 
 class Request(dict[str, Any]):
@@ -93,10 +94,12 @@ class Session:
             worker = functools.partial(WorkerCollector, self._request.statistics)
             with shadowed(backend, _collector_kwargs={"collector_class": worker, **options}):
                 return build()
+        if batched_base(backend._env) is backend._env:  # it has been given them
+            options = {**options, "create_env_kwargs": None}
         with_memory = options.get("auto_register_policy_transforms") is not False
         self.collectors_env = CollectorsEnv(backend._env, backend._policy, backend._max_steps, with_memory)
         env = self.collectors_env.env
-        with shadowed(backend, _env=env), evaluating(module_behind(backend._policy), env):
+        with shadowed(backend, _env=env, _collector_kwargs=options), evaluating(module_behind(backend._policy), env):
             return build()
 
     def load_weights(self, backend: Any, load: Callable[[], None], direct: bool) -> None:
@@ -133,6 +136,9 @@ class Session:
     def _set_up(self, backend: Any) -> None:
         factory = backend._policy_factory
         backend._ensure_env_and_policy()
+        env_options = (backend._collector_kwargs or {}).get("create_env_kwargs")
+        if env_options and batched_base(backend._env) is backend._env:
+            backend._env.update_kwargs(env_options)  # the collector would, but only after its workers have started
         if self.policy is None:
             self.policy = GivenPolicy(backend._policy, factory)
             self.policy.follow()
