@@ -12,6 +12,7 @@ import torch
 from tensordict import TensorDict
 from torchrl.collectors import Evaluator
 from torchrl.envs import set_exploration_type
+from torchrl.envs.batched_envs import BatchedEnvBase
 from torchrl.weight_update import WeightStrategy
 
 from torchrl_devicefix.collectors.evaluator.environment import CollectorsEnv
@@ -26,7 +27,6 @@ from torchrl_devicefix.evaluation.statistics import Statistics, give_statistics
 from torchrl_devicefix.state.streams import read_streams
 from torchrl_devicefix.swap.steering import shadowed
 from torchrl_devicefix.workers.calls import call_in_workers
-from torchrl_devicefix.workers.nesting import batched_base
 
 
 class Request(dict[str, Any]):
@@ -94,7 +94,7 @@ class Session:
             worker = functools.partial(WorkerCollector, self._request.statistics)
             with shadowed(backend, _collector_kwargs={"collector_class": worker, **options}):
                 return build()
-        if batched_base(backend._env) is backend._env:  # it has been given them
+        if isinstance(backend._env, BatchedEnvBase):  # it has been given them
             options = {**options, "create_env_kwargs": None}
         with_memory = options.get("auto_register_policy_transforms") is not False
         self.collectors_env = CollectorsEnv(backend._env, backend._policy, backend._max_steps, with_memory)
@@ -137,7 +137,7 @@ class Session:
         factory = backend._policy_factory
         backend._ensure_env_and_policy()
         env_options = (backend._collector_kwargs or {}).get("create_env_kwargs")
-        if env_options and batched_base(backend._env) is backend._env:
+        if env_options and isinstance(backend._env, BatchedEnvBase):
             backend._env.update_kwargs(env_options)  # the collector would, but only after its workers have started
         if self.policy is None:
             self.policy = GivenPolicy(backend._policy, factory)
