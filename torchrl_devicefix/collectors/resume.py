@@ -20,7 +20,7 @@ from torchrl_devicefix.state.env_snapshot import has_every_simulation, restore_e
 from torchrl_devicefix.state.host_copies import copy_state
 from torchrl_devicefix.state.seeds import IS_ANOTHER_RUN
 from torchrl_devicefix.state.streams import bookmark
-from torchrl_devicefix.state.transaction import on_failure, on_success, transaction
+from torchrl_devicefix.state.transaction import held_to_the_end, on_failure, transaction
 from torchrl_devicefix.swap import Fix, Upstream, adds, fix
 from torchrl_devicefix.swap.steering import shadowed
 from torchrl_devicefix.workers.interruption import between_batches, collecting_thread
@@ -63,11 +63,8 @@ class CollectorResume(Collector):
         with transaction():
             if "env" not in vars(self):  # it has been shut down, as at the end of a trainer's train()
                 return _load_policies(self, state_dict, record, kwargs)
-            held = contextlib.ExitStack()
-            on_failure(held.close)
-            held.enter_context(between_batches(self))
-            _load(self, upstream, state_dict, record, kwargs)
-            on_success(held.close)
+            with held_to_the_end(between_batches(self)):
+                _load(self, upstream, state_dict, record, kwargs)
 
     @fix(FIX)
     def rollout(self, upstream: Upstream) -> TensorDictBase:

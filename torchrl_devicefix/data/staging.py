@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import shutil
 from pathlib import Path
 
 from torchrl import data
 
 from torchrl_devicefix.data.storage_files import lives_in
-from torchrl_devicefix.state.files import publish, settle
+from torchrl_devicefix.state.files import settle, staged
 from torchrl_devicefix.swap import Fix, Upstream, fix
 
 FIX = Fix(
@@ -29,12 +28,8 @@ class StagedDumps(data.ReplayBuffer):
             return upstream(path)
         folder.mkdir(exist_ok=True)
         settle(folder)
-        shutil.rmtree(stage := folder / ".stage", ignore_errors=True)  # of a dump that was killed
-        try:
-            upstream(stage)
-            return publish(stage, folder, _OPTIONAL if (folder / "buffer_metadata.json").exists() else ())
-        finally:
-            shutil.rmtree(stage, ignore_errors=True)
+        with staged(folder, _OPTIONAL if (folder / "buffer_metadata.json").exists() else ()) as stage:
+            return upstream(stage)
 
     @fix(FIX)
     def loads(self, upstream: Upstream, path: str | Path) -> None:

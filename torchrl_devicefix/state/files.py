@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import math
 import os
 import shutil
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
 import torch
@@ -14,6 +15,18 @@ from filelock import FileLock
 from torchrl.checkpoint import Checkpoint, CheckpointError
 
 _READY, _GONE = ".ready", ".gone"
+
+
+@contextlib.contextmanager
+def staged(folder: Path, outdated: Iterable[str] = ()) -> Iterator[Path]:
+    """A place to write what ``folder`` is to hold, which is published unless the block raises."""
+    stage = folder / ".stage" if folder.is_dir() else folder.with_name(f".{folder.name}.stage")
+    shutil.rmtree(stage, ignore_errors=True)  # of a save that was killed
+    try:
+        yield stage
+        publish(stage, folder, outdated)
+    finally:
+        shutil.rmtree(stage, ignore_errors=True)
 
 
 def publish(stage: Path, folder: Path, outdated: Iterable[str] = ()) -> None:

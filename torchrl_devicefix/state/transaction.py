@@ -8,7 +8,9 @@ import os
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
+
+_T = TypeVar("_T")
 
 
 @dataclass
@@ -66,6 +68,15 @@ def on_success(function: Callable[..., object], *arguments: Any) -> None:
 def at_end(function: Callable[[], object]) -> None:
     on_failure(function)
     on_success(function)
+
+
+@contextlib.contextmanager
+def held_to_the_end(context: contextlib.AbstractContextManager[_T]) -> Iterator[_T]:
+    """Leave ``context`` only once all that the block has loaded is committed or undone."""
+    stack = contextlib.ExitStack()
+    on_failure(stack.close)
+    yield stack.enter_context(context)
+    on_success(stack.close)
 
 
 def needs_guard(obj: object) -> bool:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import pathlib
 import pickle
-import shutil
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -17,7 +16,7 @@ from torchrl.modules import RandomPolicy
 
 from torchrl_devicefix.devices.backends import out_of_tree_name
 from torchrl_devicefix.state.envelope import KEY
-from torchrl_devicefix.state.files import check_complete, publish, settle
+from torchrl_devicefix.state.files import check_complete, settle, staged
 from torchrl_devicefix.state.host_copies import copy_state, without_devices
 from torchrl_devicefix.state.transaction import on_success, transaction
 from torchrl_devicefix.swap import Fix, Upstream, fix
@@ -98,14 +97,8 @@ class TrainerResume(trainers.Trainer):
 def _save_aside_first(trainer: Any, upstream: Upstream) -> Any:
     """Upstream would write over the files of the previous save."""
     folder = pathlib.Path(trainer.save_trainer_file).absolute()
-    stage = folder / ".stage" if folder.is_dir() else folder.with_name(f".{folder.name}.stage")
-    shutil.rmtree(stage, ignore_errors=True)  # of a save that was killed
-    try:
-        with shadowed(trainer, save_trainer_file=stage):
-            upstream()
-        publish(stage, folder)
-    finally:
-        shutil.rmtree(stage, ignore_errors=True)
+    with staged(folder) as stage, shadowed(trainer, save_trainer_file=stage):
+        upstream()
 
 
 def _load_legacy(trainer: Any, upstream: Upstream, file: Any, kwargs: dict[str, Any]) -> Any:

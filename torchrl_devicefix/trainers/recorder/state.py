@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,7 +11,7 @@ from torchrl_devicefix.state import envelope
 from torchrl_devicefix.state.components import YES, guard_attributes
 from torchrl_devicefix.state.env_snapshot import restore_env, snapshot_env
 from torchrl_devicefix.state.statistics.borrowing import BORROWED
-from torchrl_devicefix.state.transaction import on_failure, on_success, transaction
+from torchrl_devicefix.state.transaction import held_to_the_end, on_success, transaction
 from torchrl_devicefix.swap import Fix, Upstream, adds, fix
 from torchrl_devicefix.swap.steering import shadowed
 from torchrl_devicefix.trainers.recorder.environment import opened
@@ -38,14 +37,10 @@ class RecorderState(LogValidationReward):
     @fix(FIX)
     def load_state_dict(self, upstream: Upstream, state_dict: dict[str, Any]) -> None:
         record = envelope.read_record(state_dict, "recorder", "_count", "recorder_state_dict")
-        with transaction():
-            stay_open = contextlib.ExitStack()  # an undo needs the workers
-            env = stay_open.enter_context(opened(self))
-            on_failure(stay_open.close)
+        with transaction(), held_to_the_end(opened(self)) as env:  # an undo needs the workers
             guard_attributes(self, "_count")
             loader = SimpleNamespace(load_state_dict=lambda state: restore_env(env, (record or {}).get("env"), state))
             with shadowed(self, environment=loader):
                 upstream(state_dict)
             if record is not None:  # or training's statistics would pass for the env's own, and go stale
                 on_success(vars(env).__setitem__, BORROWED, record.get("borrowed", []))
-            on_success(stay_open.close)
