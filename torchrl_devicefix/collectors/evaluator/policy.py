@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -24,7 +25,9 @@ class GivenPolicy:
         self.is_own = not isinstance(self.module, nn.Module) or (
             factory is not None and not leads_to(factory, [*self.module.modules(), *self.module.parameters()])
         )
-        self._first_marks: dict[str, Any] | None = {} if self.is_own else self._marks()
+        self._first_marks = {} if self.is_own else self._marks()
+        self._was_trained = False
+        self._lock = threading.RLock()  # the caller and the evaluating thread both ask
         self._twin: Twin | None = None
         self._can_be_copied = not self.is_own
         self._has_other_weights = False
@@ -40,14 +43,12 @@ class GivenPolicy:
 
     def is_in_training(self) -> bool:
         """Whether it has gradients, or has changed since the Evaluator got it."""
-        if self.is_own:
-            return False
-        if self._first_marks is not None:
-            marks = self._marks()
-            changed = any(marks.get(name) != mark for name, mark in self._first_marks.items())
-            if changed or any(parameter.grad is not None for parameter in self._tensors().values()):
-                self._first_marks = None
-        return self._first_marks is None
+        with self._lock:
+            if not (self.is_own or self._was_trained):
+                marks = self._marks()
+                changed = any(marks.get(name) != mark for name, mark in self._first_marks.items())
+                self._was_trained = changed or any(tensor.grad is not None for tensor in self._tensors().values())
+            return self._was_trained
 
     def follow(self) -> None:
         """Bring the twin up to date. Weights that were loaded stay, as on stock, if nobody else changes the policy."""
@@ -62,17 +63,19 @@ class GivenPolicy:
     def taking_weights(self, is_in_trainer: bool) -> Iterator[None]:
         """Around an evaluation of other weights."""
         self._has_other_weights = True
-        if not (self.is_exposed and (is_in_trainer or self.is_in_training())):
+        with ExitStack() as stack:
+            with self._lock:
+                if self.is_exposed and (is_in_trainer or self.is_in_training()):
+                    own = TensorDict.from_module(self.module).data
+                    stack.callback(own.update_, own.clone())
+                elif self.is_exposed:  # the weights stay, and loading them is no sign of training
+                    self._first_marks = {}
+                    stack.callback(self._mark)
             yield
-            if self.is_exposed:
-                self._first_marks = self._marks()
-            return
-        own = TensorDict.from_module(self.module).data
-        before = own.clone()
-        try:
-            yield
-        finally:
-            own.update_(before)
+
+    def _mark(self) -> None:
+        with self._lock:
+            self._first_marks = self._marks()
 
     def _tensors(self) -> dict[str, torch.Tensor]:
         module: Any = self.module
