@@ -413,3 +413,40 @@ def test_a_step_on_a_device_is_one_upload_one_download_and_one_wait(sim, transfo
     with count_transfers() as counts:
         env.step_and_maybe_reset(tensordict)
     assert (counts.uploads, counts.downloads, counts.waits) == (1, 1, 1)
+
+
+@pytest.mark.parametrize("task", ["swingup", "swingup_sparse", "balance_sparse"])
+def test_a_whole_episode_of_the_cheapest_physics_equals_stock(task):
+    """Its steps work out no frames, and write into outputs that were made in advance."""
+    batch, serial = pair(functools.partial(DMControlEnv, "cartpole", task, time_limit=0.6), 2, frame_skip=2)
+    assert_close(exercise(batch, steps=20), exercise(serial, steps=20))
+    assert not batch._episodes.pool.keeps_data
+
+
+def test_a_pole_that_a_reset_has_tilted_is_read_from_its_frame():
+    def tilt(task, physics, initialize=suite.cartpole.Balance.initialize_episode):
+        physics.model.body_quat[2] = np.array([1, 0, lean := task.random.rand(), 0]) / np.hypot(1, lean)
+        initialize(task, physics)
+
+    batch, serial = pair(cartpole)
+    exercise(batch)
+    with mock.patch.object(suite.cartpole.Balance, "initialize_episode", tilt):
+        assert_close(exercise(batch), exercise(serial))
+
+
+def test_a_step_without_frames_raises_as_soon_as_the_state_is_too_large(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    env = cartpole(num_envs=2)
+    tensordict = env.rand_action(env.rollout(2)[:, -1].exclude("next"))
+    pool = env._episodes.pool
+    pool.running.batch.bind("qpos")[1, 1], pool.running.batch.bind("qvel")[1, 1] = 1e10 - 1e-3, 1
+    with pytest.raises(control.PhysicsError, match="mjWARN_BADQPOS, in env 1"):
+        env.step(tensordict)
+
+
+def test_outputs_are_not_shared_with_later_steps_or_with_a_copy():
+    env = DMControlEnv("cartpole", "swingup", num_envs=2, seed=0)
+    tensordict = exercise(env)[-1]
+    other = copy.deepcopy(env)
+    assert_same(steps := play(other, 20, tensordict.clone()), play(env, 20, tensordict.clone()))
+    assert len({step["position"].untyped_storage().data_ptr() for step in steps}) == 20

@@ -60,7 +60,7 @@ def check_formulas(simulator, episodes, count=25):
         physics.forward()
         expected = {**task.get_observation(physics), "reward": task.get_reward(physics)}
         of_one = {**formulas.observe(task), "reward": formulas.reward(task)}
-        vectorised = episodes._formulas(type(physics), type(task))
+        vectorised = episodes._formulas()
         pool.settle(None)
         pool.running.batch.forward()
         of_many = {**vectorised.observe(task), "reward": vectorised.reward(task)}

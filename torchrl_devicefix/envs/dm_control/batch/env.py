@@ -18,11 +18,14 @@ from torchrl_devicefix.envs.dm_control.batch import saving
 from torchrl_devicefix.envs.dm_control.batch.episodes import FLAG_KEYS, Episodes
 from torchrl_devicefix.envs.dm_control.building.specs import cast, dtype_for, parse_dtype
 from torchrl_devicefix.envs.dm_control.fast import transitions
+from torchrl_devicefix.envs.dm_control.fast.output_pool import OutputPool
 from torchrl_devicefix.envs.dm_control.fast.stepper import FIX, note_uploaded_flags
 from torchrl_devicefix.state.seeds import note_seed
 from torchrl_devicefix.swap import StandIn, review
 
 _STEP_MDP = transitions.step_mdp_gate(FIX)
+_HOST = (None, CPU)
+_NONE_RAISED = (False,) * len(FLAG_KEYS)
 
 
 def _has_options(env: Any) -> str | None:
@@ -62,6 +65,7 @@ class BatchedDMControlEnv(EnvBase):
         self.env_name, self.task_name, self.num_envs = single.env_name, single.task_name, size
         self.frame_skip, self.from_pixels, self.pixels_only = single.frame_skip, single.from_pixels, single.pixels_only
         self._episodes, self._float_dtype = episodes, single.__dict__.get("_float_dtype")
+        self._outputs: OutputPool | None = None
         self._action_size = single.action_spec.shape[0]
         for group in ("observation", "reward", "done", "action", "state"):
             spec = getattr(single, name := f"full_{group}_spec")
@@ -114,6 +118,7 @@ class BatchedDMControlEnv(EnvBase):
 
     def to(self, *args: Any, **kwargs: Any) -> Any:
         device, dtype, *_ = torch._C._nn._parse_to(*args, **kwargs)
+        self._outputs = None
         cast(self, dtype_for(device or self.device, parse_dtype(dtype) or self._float_dtype))
         return self if device is None else super().to(device)
 
@@ -136,7 +141,8 @@ class BatchedDMControlEnv(EnvBase):
     def _reset(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:  # type: ignore[override]
         self.is_closed = False
         arrays = self._episodes.reset(self._chosen(tensordict, "_reset"), self._host_dtype())
-        return self._tensordict(arrays | {flag: np.zeros(self.num_envs, bool) for flag in FLAG_KEYS})
+        arrays |= {flag: np.zeros(self.num_envs, bool) for flag in FLAG_KEYS}
+        return self._delivered(self._on_host(_with_width(arrays)))
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
         chosen = self._chosen(tensordict, "_step")
@@ -150,14 +156,27 @@ class BatchedDMControlEnv(EnvBase):
     def _advance(self, tensordict: TensorDictBase, chosen: np.ndarray) -> tuple[TensorDictBase, bool]:
         """Step, and say whether an episode has ended without asking the device."""
         self.__dict__["is_closed"] = False
-        dtype = self._host_dtype()
-        arrays, reward, flags, any_done = self._episodes.step(self._actions(tensordict), chosen, self.frame_skip, dtype)
-        arrays["reward"] = reward.astype(dtype, copy=False)
-        arrays.update(zip(FLAG_KEYS, flags.reshape(3, -1, 1), strict=True))
-        outputs = self._tensordict(arrays)
-        if self._device not in (None, CPU):
-            note_uploaded_flags(self, [(outputs._tensordict[key], bool(arrays[key].any())) for key in FLAG_KEYS])
-        return outputs, any_done
+        actions, episodes, ready = self._actions(tensordict), self._episodes, self._outputs
+        if (
+            ready is not None
+            and chosen is episodes.everyone
+            and (step := episodes.step_midway(actions, self.frame_skip))
+        ):
+            outputs, raised = ready.filled(*step), _NONE_RAISED
+        else:
+            dtype = self._host_dtype()
+            observation, reward, flags = episodes.step(actions, chosen, self.frame_skip, dtype)
+            arrays = _with_width(
+                {**observation, "reward": reward.astype(dtype), **dict(zip(FLAG_KEYS, flags, strict=True))}
+            )
+            outputs, raised = self._on_host(arrays), flags.any(1).tolist()
+            self._outputs = ready or OutputPool(arrays, observation, outputs._device, self._batch_size)
+        outputs = self._delivered(outputs)
+        if self._device not in _HOST:
+            note_uploaded_flags(
+                self, [(outputs._tensordict[key], up) for key, up in zip(FLAG_KEYS, raised, strict=True)]
+            )
+        return outputs, any(raised)
 
     def _actions(self, tensordict: TensorDictBase) -> np.ndarray:
         action = tensordict._get_str("action", None)
@@ -178,13 +197,25 @@ class BatchedDMControlEnv(EnvBase):
     def _host_dtype(self) -> Any:
         return np.float32 if self._float_dtype is torch.float32 else np.float64
 
-    def _tensordict(self, arrays: dict[str, np.ndarray]) -> TensorDictBase:
-        tensors = [torch.from_numpy(rows.reshape(-1, 1) if rows.ndim == 1 else rows) for rows in arrays.values()]
-        if (dtype := self._float_dtype) is not None:  # for half precision, and for depth images
+    def _on_host(self, arrays: dict[str, np.ndarray]) -> Any:
+        entries = {key: torch.from_numpy(rows) for key, rows in arrays.items()}
+        return transitions.assembled(entries, self._device and CPU, self._batch_size)
+
+    def _delivered(self, outputs: Any) -> TensorDictBase:
+        """In the env's dtype, and on its device."""
+        dtype, device = self._float_dtype, self._device
+        if device in _HOST and (dtype is None or (dtype is torch.float32 and not self.from_pixels)):
+            return outputs
+        tensors = list(outputs._tensordict.values())
+        if dtype is not None:  # for half precision, and for depth images
             tensors = [t.to(dtype) if t.dtype is not dtype and t.is_floating_point() else t for t in tensors]
-        if (device := self._device) not in (None, CPU):
+        if device not in _HOST:
             tensors = upload_packed(tensors, device)
-        return transitions.assembled(dict(zip(arrays, tensors, strict=True)), device, self._batch_size)
+        return transitions.assembled(dict(zip(outputs._tensordict, tensors, strict=True)), device, self._batch_size)
+
+
+def _with_width(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    return {key: rows.reshape(-1, 1) if rows.ndim == 1 else rows for key, rows in arrays.items()}
 
 
 _OWN_STEP = BatchedDMControlEnv._step

@@ -28,7 +28,6 @@ class Outcome(NamedTuple):
     observation: Observation
     reward: np.ndarray
     flags: np.ndarray  # a row for each of FLAG_KEYS
-    any_done: bool = False
 
 
 class _RehearsalOver(Exception):
@@ -46,6 +45,7 @@ class Episodes:
             self._pixels, self._render_kwargs = simulator._observation_key, simulator._render_kwargs
             simulator = simulator._env
         self._bench = simulator
+        self._kinds = type(simulator), type(simulator.physics), type(simulator.task)
         self.pool = Pool(simulator.physics, size, threads)
         self.settings = {name: value for name, value in vars(simulator.task).items() if name != "_random"}
         self.tasks = [copy.copy(simulator.task) for _ in range(size)]
@@ -69,18 +69,10 @@ class Episodes:
         return {key: rows.astype(self._dtype_of(key, dtype)) for key, rows in self.starts.items()}
 
     def step(self, actions: np.ndarray, chosen: np.ndarray, frames: int, dtype: Any) -> Outcome:
-        kinds = self._kinds()
-        threaded = review.step_watch(*kinds).holds()
-        if (
-            threaded
-            and frames < self.frames_left
-            and chosen is self.everyone
-            and (formulas := self._formulas(*kinds[1:]))
-        ):
-            return self._step_midway(formulas, actions, frames, dtype)
         outcome = Outcome({}, np.zeros(len(chosen)), np.zeros((3, len(chosen)), bool))
         own = self._begin(chosen & self.finished) if self.finished.any() else {}  # dm_control spends a frame on that
-        stepping, formulas = chosen.copy(), self._formulas(*kinds[1:]) if threaded else None
+        stepping, formulas = chosen.copy(), self._formulas()
+        threaded = review.step_watch(*self._kinds).holds()
         stepping[list(own)] = False
         self.frames_left = 0
         for _ in range(frames):
@@ -98,20 +90,24 @@ class Episodes:
         self._fill(outcome.observation, own, chosen)
         if not self.finished.any():
             self.frames_left = self._bench._step_limit - int(self.step_counts.max())
-        return outcome._replace(any_done=bool(outcome.flags.any()))
+        return outcome
 
-    def _step_midway(self, formulas: Formulas, actions: np.ndarray, frames: int, dtype: Any) -> Outcome:
-        """The usual step, in which every simulation takes part and no episode ends."""
-        pool, reward = self.pool, np.zeros(self.pool.size)
-        pool.running.ctrl[:] = actions
+    def step_midway(self, actions: np.ndarray, frames: int) -> tuple[Observation, np.ndarray] | None:
+        """The usual step, in which all take part and no episode ends, or ``None`` if this one is not like that.
+
+        Returns the observation, with a column for each simulation and good until the next call, and the rewards.
+        """
+        if frames >= self.frames_left or self._pixels is not None or (formulas := self._formulas()) is None:
+            return None
+        pool, task = self.pool, self.tasks[0]
+        reward: Any = None
+        pool.running.ctrl[...] = actions
         for _ in range(frames):
             pool.step(None, self._bench._n_sub_steps)
-            reward += formulas.reward(self.tasks[0])
+            reward = formulas.reward(task) if reward is None else reward + formulas.reward(task)
             self.step_counts += 1
             self.frames_left -= 1
-        observation = self._observe(formulas, dtype)
-        self._fill(observation, {}, self.everyone)
-        return Outcome(observation, reward, np.zeros((3, pool.size), bool))
+        return self._columns(formulas), reward
 
     def written_attributes(self, task: Any) -> dict[str, Any]:
         """Those that are not as the task was built."""
@@ -140,7 +136,7 @@ class Episodes:
 
         Each reset is rehearsed up to those. The real one draws the same numbers, and then finds the substeps done.
         """
-        physics, kinds = self.pool.physics, self._kinds()
+        physics, kinds = self.pool.physics, self._kinds
         if self.pool.running.batch.nthread == 1 or not physics.legacy_step:
             return False
         if not (review.settling_watch(*kinds).holds() and review.step_watch(*kinds).holds()):
@@ -162,17 +158,18 @@ class Episodes:
         self.pool.step(np.array(indices), substeps)
         return True
 
-    def _kinds(self) -> tuple[type, type, type]:
-        return type(self._bench), type(self.pool.physics), type(self.tasks[0])
-
-    def _formulas(self, physics: type, task: type) -> Formulas | None:
-        watch = review.task_watch(physics, task)
-        if watch is None or not (watch.holds() and self.tasks_are_alike) or self.tasks[0].visualize_reward:
-            return None
-        running = self.pool.running
-        if running.formulas is None:
-            running.formulas = review.make_formulas(task, self.pool.arrays())
-        return running.formulas
+    def _formulas(self) -> Formulas | None:
+        """Those for the next step, with the pool set up for them, or for dm_control's own code."""
+        pool, task, formulas = self.pool, self.tasks[0], None
+        watches = review.formula_watches(*self._kinds)
+        if watches and self.tasks_are_alike and not task._visualize_reward and all(map(review.Watch.holds, watches)):
+            running = pool.running
+            formulas = running.formulas = running.formulas or review.make_formulas(type(task), pool.arrays())
+        if pool.keeps_data == (formulas is not None and formulas.reads_only_state):
+            pool.keeps_data = not pool.keeps_data
+            pool.stop()
+            return self._formulas()
+        return formulas
 
     def _score(self, formulas: Formulas, stepping: np.ndarray, outcome: Outcome) -> None:
         np.add(outcome.reward, formulas.reward(self.tasks[0]), out=outcome.reward, where=stepping)
@@ -181,10 +178,12 @@ class Episodes:
         self.finished |= late
         outcome.flags[_TRUNCATED] |= late
 
-    def _observe(self, formulas: Formulas, dtype: Any) -> Observation:
+    def _columns(self, formulas: Formulas) -> Observation:
         columns = formulas.observe(self.tasks[0])
-        if self._bench._flat_observation:
-            columns = {review.FLAT_KEY: np.vstack(list(columns.values()))}
+        return {review.FLAT_KEY: np.vstack(list(columns.values()))} if self._bench._flat_observation else columns
+
+    def _observe(self, formulas: Formulas, dtype: Any) -> Observation:
+        columns = self._columns(formulas)
         return {
             key: self._zeros(key, dtype) if key == self._pixels else np.array(columns[key].T, dtype, order="C")
             for key in self._specs

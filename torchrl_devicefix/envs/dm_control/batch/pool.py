@@ -9,6 +9,7 @@ from __future__ import annotations
 import copy
 import ctypes
 import os
+import sys
 import weakref
 from operator import attrgetter
 from typing import Any
@@ -19,6 +20,8 @@ from torchrl_devicefix.envs.dm_control.fast.suite_step import report_warnings
 from torchrl_devicefix.envs.dm_control.tasks.formulas import Arrays
 
 _TERRAIN = "hfield_data"  # MuJoCo keeps no rows of it, so simulations with a terrain each need a whole model
+_NO_STAGE = 0  # mjSTAGE_NONE
+_SAFE_SQUARE = 1e20  # MuJoCo calls a simulation unstable at 1e10
 
 
 class Pool:
@@ -32,12 +35,13 @@ class Pool:
         self._integration = int(mujoco.mjtState.mjSTATE_INTEGRATION)
         self._velocity_stage = int(mujoco.mjtStage.mjSTAGE_VEL)
         # Without legacy_step, dm_control observes the frames and sensors from before the last substep.
-        self._stage = self._velocity_stage if physics.legacy_step else int(mujoco.mjtStage.mjSTAGE_NONE)
+        self._stage = self._velocity_stage if physics.legacy_step else _NO_STAGE
         fields = sorted(name for name in {*MODEL_FIELDS, _TERRAIN} if not name.startswith("bvh_"))
         values = {name: np.array(attrgetter(name)(physics.model.ptr)) for name in fields}
         self.baseline = {name: value for name, value in values.items() if value.size}
         self.state = np.tile(physics.get_state(self._integration), (size, 1))
         self.varied: dict[str, np.ndarray] = {}
+        self.keeps_data = True  # or only the states, and one MjData for each thread, which stays in the cache
         self._running: _Running | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -59,7 +63,12 @@ class Pool:
     def step(self, ids: np.ndarray | None, substeps: int) -> None:
         running = self.running
         running.update_models()
-        running.batch.step(ids, substeps, self._stage)
+        if self.keeps_data:
+            running.batch.step(ids, substeps, self._stage)
+        else:
+            running.batch.step(ids, substeps, _NO_STAGE)
+            if self._stage != _NO_STAGE and not running.numbers.dot(running.numbers) < _SAFE_SQUARE:
+                running.batch.forward(ids, self._stage)  # for its check of the new state
         if np.count_nonzero(running.warnings):
             self._raise_unstable()
 
@@ -68,6 +77,8 @@ class Pool:
         self.running.batch.get_data(index, self.physics.data.ptr)
         for name, rows in self.varied.items():
             _write(self.physics.model.ptr, name, rows[index])
+        if not self.keeps_data:
+            sys.modules["mujoco"].mj_step1(self.physics.model.ptr, self.physics.data.ptr)
 
     def store(self, index: int) -> None:
         """Take a simulation off the bench. If its state has changed, ``settle`` must come before the next ``load``."""
@@ -166,7 +177,9 @@ class _Running:
         from mujoco.batch import Batch
 
         self._model = model = pool.physics.model.ptr
-        self.batch = Batch(model, pool.size, min(pool.threads or _usable_cpus(), pool.size), persistent=True)
+        threads = min(pool.threads or _usable_cpus(), pool.size)
+        self.batch = Batch(model, pool.size, threads, persistent=pool.keeps_data)
+        self.numbers = self.batch.state.reshape(-1)
         self.ctrl, self.warnings = self.batch.bind("ctrl"), self.batch.warning[..., 1]
         self.models = [copy.copy(model) for _ in range(pool.size)] if model.nhfield else []
         self.models_are_edited = bool(self.models)

@@ -13,27 +13,36 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
-from torchrl_devicefix.envs.dm_control.fast.transitions import assembled
+from torchrl_devicefix.envs.dm_control.fast.transitions import NO_BATCH, assembled
 
 _AT_A_TIME = 16
 _LARGEST_BYTES = 1 << 14
 
 
 class OutputPool:
-    """Tensordicts of zeros like ``outputs``, for a simulator whose observations stay like ``observation``."""
+    """Tensordicts of zeros like ``outputs``, for a simulator whose observations stay like ``observation``.
 
-    def __init__(self, outputs: dict[str, np.ndarray], observation: Mapping[str, Any], device: Any) -> None:
+    Those of a batch are filled from arrays that have a column for each simulation.
+    """
+
+    def __init__(
+        self, outputs: dict[str, np.ndarray], observation: Mapping[str, Any], device: Any, shape: torch.Size = NO_BATCH
+    ) -> None:
         self._layout = [(key, array.shape, array.dtype) for key, array in outputs.items()]
         self._count = len(observation)
-        self._device = device
+        self._device, self._shape = device, shape
+        self._at_a_time = min(_AT_A_TIME, 1 + _AT_A_TIME * _LARGEST_BYTES // _size(outputs))
         self._ready: list[tuple[TensorDict, dict[str, np.ndarray]]] = []
         self._freed_together: list[list[torch.Tensor]] = []
         self._inference = False
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_ready": [], "_freed_together": []}  # a copy of a tensor would not share its array
+
     @staticmethod
     def suit(outputs: dict[str, np.ndarray], observation: Mapping[str, Any]) -> bool:
         """Whether the outputs are small, and each observation goes into its array without being reshaped."""
-        return sum(array.nbytes for array in outputs.values()) <= _LARGEST_BYTES and all(
+        return _size(outputs) <= _LARGEST_BYTES and all(
             key in outputs and (np.shape(value) or (1,)) == outputs[key].shape for key, value in observation.items()
         )
 
@@ -52,8 +61,15 @@ class OutputPool:
     def _make_more(self) -> None:
         self._inference = torch.is_inference_mode_enabled()
         self._freed_together.clear()
-        rows = [{key: np.zeros(shape, dtype) for key, shape, dtype in self._layout} for _ in range(_AT_A_TIME)]
+        rows = [{key: np.zeros(shape, dtype) for key, shape, dtype in self._layout} for _ in range(self._at_a_time)]
+        tensors = [{key: torch.from_numpy(array) for key, array in row.items()} for row in rows]
+        if self._shape:
+            rows = [{key: array.T for key, array in row.items()} for row in rows]
+        self._freed_together = [list(entries.values()) for entries in tensors]
         self._ready = [
-            (assembled({key: torch.from_numpy(array) for key, array in row.items()}, self._device), row) for row in rows
+            (assembled(entries, self._device, self._shape), row) for entries, row in zip(tensors, rows, strict=True)
         ]
-        self._freed_together = [list(tensordict._tensordict.values()) for tensordict, _ in self._ready]
+
+
+def _size(outputs: dict[str, np.ndarray]) -> int:
+    return sum(array.nbytes for array in outputs.values())

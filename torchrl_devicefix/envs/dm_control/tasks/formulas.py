@@ -15,7 +15,7 @@ import numpy as np
 
 X, Y, Z = 0, 1, 2
 XX, XZ, ZX, ZZ = 0, 2, 6, 8  # within a rotation matrix
-_BELL_SCALE = np.sqrt(-2 * np.log(0.1))
+BELL_SCALE = np.sqrt(-2 * np.log(0.1))
 
 
 @dataclass(frozen=True)
@@ -59,11 +59,18 @@ class Formulas:
     """The digest of dm_control's code for the task, as ``review.py`` takes it."""
     helpers: ClassVar[tuple[str, ...]] = ()
     """Functions of the domain's module that the task calls at a step."""
+    reads_only_state = False
+    """Whether it needs no frame and no sensor, so that MuJoCo need not work them out after a step."""
 
     def __init__(self, arrays: Arrays, domain: Any) -> None:
         self.domain = domain
         self.qpos, self.qvel, self.ctrl = map(arrays.data, ("qpos", "qvel", "ctrl"))
         self.locate(arrays)
+
+    @classmethod
+    def variant(cls, arrays: Arrays) -> type[Formulas]:
+        """The class to use for these arrays."""
+        return cls
 
     def locate(self, arrays: Arrays) -> None:
         raise NotImplementedError
@@ -91,12 +98,12 @@ def bell(gap: Any, margin: Any) -> Any:
     """1 where there is no gap, and 0.1 where it is as wide as the margin."""
     if _is_sharp(margin):
         return within(gap, 0, 0)
-    return np.exp(-0.5 * (gap / margin * _BELL_SCALE) ** 2)
+    return np.exp(-0.5 * (gap / margin * BELL_SCALE) ** 2)
 
 
 def bell_of_element(gap: Any, margin: float) -> Any:
     """``bell`` for an element of a vector. numpy squares a vector by a product, and a number by ``pow``."""
-    scaled = gap / margin * _BELL_SCALE
+    scaled = gap / margin * BELL_SCALE
     return np.exp(-0.5 * (scaled * scaled))
 
 

@@ -87,10 +87,17 @@ def task_watch(physics: type, task: type) -> Watch | None:
     )
 
 
+@functools.cache
+def formula_watches(environment: type, physics: type, task: type) -> tuple[Watch, ...]:
+    """All that a step by formulas stands in for. Empty if there are no formulas."""
+    watch = task_watch(physics, task)
+    return () if watch is None else (step_watch(environment, physics, task), watch)
+
+
 def make_formulas(task: type, arrays: Arrays) -> Formulas | None:
     formulas = _formulas_for(task)
     try:
-        return None if formulas is None else formulas(arrays, sys.modules[task.__module__])
+        return None if formulas is None else formulas.variant(arrays)(arrays, sys.modules[task.__module__])
     except (KeyError, IndexError):  # a model of the user's own, with other parts
         return None
 
