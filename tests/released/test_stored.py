@@ -22,6 +22,7 @@ def assert_goes_on(stored, name, results):
 
 
 @pytest.mark.parametrize("name", runs.COLLECTORS)
+@pytest.mark.usefixtures("served")
 def test_a_collector(stored, name):
     torch.manual_seed(1)
     collector = runs.COLLECTORS[name](1)

@@ -48,6 +48,7 @@ def test_the_cpu_and_an_absent_device_get_no_index():
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("collector_class", [MultiSyncCollector, MultiAsyncCollector])
+@pytest.mark.usefixtures("served")
 def test_collectors_follow_weight_updates(accelerator, collector_class):
     policy = Actor(nn.Linear(3, 1)).to(accelerator)
     collector = collector_class([pendulum(accelerator.type)], policy, frames_per_batch=4, device=accelerator.type)

@@ -132,6 +132,7 @@ def test_num_workers_for_a_subclass():
         assert env.rollout(9).shape == (2, 3)
 
 
+@pytest.mark.usefixtures("served")
 def test_workers_get_seeds_of_their_own():
     env = Short(1, num_workers=2, seed=5)
     try:

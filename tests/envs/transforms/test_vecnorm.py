@@ -135,6 +135,7 @@ def test_the_drop_in_makes_the_drop_in_of_the_new_api():
     assert type(vecnorm.VecNorm(KEYS, new_api=True)) is vecnorm.VecNormV2
 
 
+@pytest.mark.usefixtures("served")
 def test_workers_go_on_sharing_after_a_resume():
     creator = EnvCreator(lambda: ticker(VecNormV2(KEYS)))
     parallel, single = ParallelEnv(1, creator), used(ticker(VecNormV2(KEYS)), 9)
