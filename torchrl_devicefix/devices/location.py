@@ -11,6 +11,11 @@ from tensordict.base import _NESTED_TENSORS_AS_LISTS
 from torchrl_devicefix.devices.backends import CPU
 
 
+def default_device() -> torch.device:
+    """``torch.get_default_device``, which torch.compile cannot trace."""
+    return torch.empty(0).device
+
+
 def devices_in(data: TensorDictBase) -> set[torch.device]:
     """The devices that hold the tensors of ``data``."""
     if data.device is not None:

@@ -10,6 +10,7 @@ import torchrl.modules as stock
 from torch import nn
 
 from torchrl_devicefix.devices.backends import CPU
+from torchrl_devicefix.devices.location import default_device
 from torchrl_devicefix.modules.masks import action_spec, refresh_mask, remember_origin
 from torchrl_devicefix.modules.moves import Move, assigned_move, move_attributes, weightless_parts
 from torchrl_devicefix.swap import Fix, Upstream, fix
@@ -55,7 +56,7 @@ def _load(self: Any, upstream: Upstream, state: Any, prefix: str, metadata: Any,
 
 
 def _init(self: Any, upstream: Upstream, *args: Any, device: Any = None, **kwargs: Any) -> None:
-    target = torch.get_default_device() if device is None else torch.device(device)
+    target = default_device() if device is None else torch.device(device)
     if device is None and target.type != "meta":
         upstream(*args, **kwargs)
         return
@@ -102,7 +103,7 @@ class TanhSpecs(stock.TanhModule):
 
     @fix(FIX)
     def __init__(self, upstream: Upstream, *args: Any, spec: Any = None, **kwargs: Any) -> None:
-        if spec is not None or torch.get_default_device().type != "meta":
+        if spec is not None or default_device().type != "meta":
             upstream(*args, spec=spec, **kwargs)
             return
         # Upstream compares the bounds that it makes, and meta tensors have no values.

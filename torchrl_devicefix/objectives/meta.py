@@ -17,7 +17,7 @@ from torchrl.modules import value_norm
 from torchrl.modules.tensordict_module import actors
 
 from torchrl_devicefix.devices.backends import CPU
-from torchrl_devicefix.devices.location import weights_device
+from torchrl_devicefix.devices.location import default_device, weights_device
 from torchrl_devicefix.objectives.constants import put
 from torchrl_devicefix.objectives.lazy import LazyClones, deep_copyable, has_lazy_tensors
 from torchrl_devicefix.objectives.slots import slots_of
@@ -117,7 +117,7 @@ class _BiasedSoftplus(biased_softplus):
     @fix(FIX)
     def __init__(self, upstream: Upstream, *args: Any, **kwargs: Any) -> None:
         # The scale of NormalParamExtractor, and so of most actors. It works its offset out in a tensor.
-        with CPU if torch.get_default_device() == META else contextlib.nullcontext():
+        with CPU if default_device() == META else contextlib.nullcontext():
             upstream(*args, **kwargs)
 
 
@@ -135,7 +135,7 @@ class PPOOnMeta(stock.PPOLoss):
     @fix(FIX)
     def __init__(self, upstream: Upstream, *args: Any, **kwargs: Any) -> None:
         actor = args[0] if args else kwargs.get("actor_network", kwargs.get("actor"))
-        device = kwargs.get("device") or weights_device(actor, or_first=True) or torch.get_default_device()
+        device = kwargs.get("device") or weights_device(actor, or_first=True) or default_device()
         if torch.device(device) != META:
             return upstream(*args, **kwargs)
         upstream(*args, **{**kwargs, "device": CPU})  # it reads critic_coeff back from its buffer
@@ -144,7 +144,7 @@ class PPOOnMeta(stock.PPOLoss):
 
 def _init_with_bounds(self: Any, upstream: Upstream, *args: Any, **kwargs: Any) -> None:
     with contextlib.ExitStack() as stack:
-        if torch.get_default_device() == META:  # the bounds are checked, and then sent to the networks' device
+        if default_device() == META:  # the bounds are checked, and then sent to the networks' device
             stack.enter_context(CPU)
         if weights_device(args[0] if args else kwargs.get("actor_network"), or_first=True) == META:
             stack.enter_context(_ValuesUnknown())

@@ -2,6 +2,6 @@
 
 from torchrl_devicefix.swap.catalogue import Fix
 from torchrl_devicefix.swap.gate import StandIn
-from torchrl_devicefix.swap.overrides import Upstream, adds, fix, fix_function
+from torchrl_devicefix.swap.overrides import Upstream, adds, fix, fix_function, shared
 
-__all__ = ["Fix", "StandIn", "Upstream", "adds", "fix", "fix_function"]
+__all__ = ["Fix", "StandIn", "Upstream", "adds", "fix", "fix_function", "shared"]

@@ -16,6 +16,7 @@ Upstream = Callable[..., Any]
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 _S = TypeVar("_S")
+_C = TypeVar("_C", bound=type)
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 ABSENT: Any = object()
@@ -23,6 +24,8 @@ overrides_of: defaultdict[str, list[Override]] = defaultdict(list)
 # Keyed by identity: functools.wraps would copy a marker attribute onto other people's wrappers.
 _mounted: dict[int, Override] = {}
 _on_drop_ins: dict[int, Any] = {}
+# What each wrapper calls. Not in its closure, which torch.compile cannot read for an object built inside a graph.
+_routes: dict[int, tuple[Callable[..., Any], Callable[[], Callable[..., Any]], Callable[[], bool]]] = {}
 
 
 def stock_attribute(target: type | ModuleType, name: str) -> Any:
@@ -113,14 +116,17 @@ class Override:
         return lambda obj, /, *args, **kwargs: getattr(super(holder, obj), name)(*args, **kwargs)
 
     def _wrap(self, holder: Any, below: Callable[[], Callable[..., Any]], runs: Callable[[], bool]) -> Any:
-        body, stock = self.body, stock_attribute(self.target, self.name)
+        stock, route = stock_attribute(self.target, self.name), len(_routes)
+        _routes[route] = self.body, below, runs
 
         def method(obj: Any, /, *args: Any, **kwargs: Any) -> Any:
+            body, below, runs = _routes[route]
             if runs():  # partial, because torch.compile cannot trace types.MethodType
                 return body(obj, functools.partial(below(), obj), *args, **kwargs)
             return below()(obj, *args, **kwargs)
 
         def function(*args: Any, **kwargs: Any) -> Any:
+            body, below, runs = _routes[route]
             return body(below(), *args, **kwargs) if runs() else below()(*args, **kwargs)
 
         unbound = isinstance(holder, ModuleType) or isinstance(stock, staticmethod)
@@ -187,6 +193,18 @@ def fix(
 def adds(name: Fix | str) -> Callable[[_F], _F]:
     """Make a method or property that upstream lacks part of the fix ``name``. It takes no ``upstream``."""
     return lambda body: cast(Any, _Declaration(Addition, name, body))
+
+
+def shared(**declarations: Any) -> Callable[[_C], _C]:
+    """A class decorator for what ``fix`` and ``adds`` return, where several classes would list the same overrides."""
+
+    def declare(owner: _C) -> _C:
+        for name, declaration in declarations.items():
+            setattr(owner, name, declaration)
+            declaration.__set_name__(owner, name)
+        return owner
+
+    return declare
 
 
 def fix_function(name: Fix | str, attribute: str, *modules: ModuleType) -> Callable[[_F], _F]:
