@@ -17,7 +17,7 @@ from torchrl_devicefix.envs.transforms.frame_history import History
 from torchrl_devicefix.envs.transforms.frame_sampler import SampledCatFrames
 from torchrl_devicefix.envs.transforms.frame_tape import SlidingCatFrames
 from torchrl_devicefix.envs.transforms.rollback import Transform
-from torchrl_devicefix.swap import Fix, Upstream, adds, fix
+from torchrl_devicefix.swap import Fix, Upstream, fix, shared
 
 STATE = Fix(
     "catframes.state",
@@ -36,12 +36,8 @@ OFFLINE = Fix(
 )
 
 
+@shared(**lazy_buffers.moves_and_copies(STATE))
 class _SavedCatFrames(torchrl.envs.CatFrames):
-    _apply = fix(STATE)(lazy_buffers.apply)
-    __deepcopy__ = adds(STATE)(lazy_buffers.deepcopy)
-    __getstate__ = fix(STATE)(lazy_buffers.getstate)
-    __setstate__ = fix(STATE)(lazy_buffers.setstate)
-
     @fix(STATE)
     def _save_to_state_dict(self, upstream: Upstream, destination: Any, prefix: str, keep_vars: bool) -> None:
         frame_history.save(self, upstream, _history(self), destination, prefix, keep_vars)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from torchrl_devicefix.swap import Upstream
+from torchrl_devicefix.swap import Fix, Upstream, adds, fix
 
 _PLACES = "_lazy_buffer_places_v1"
 
@@ -39,7 +39,17 @@ def save(transform: Any, upstream: Upstream, destination: dict[str, Any], prefix
             destination[prefix + name] = tensor.detach()
 
 
-def apply(transform: Any, upstream: Upstream, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
+def moves_and_copies(name: Fix) -> dict[str, Any]:
+    """The overrides that all these transforms have, for ``shared``."""
+    return {
+        "_apply": fix(name)(_apply),
+        "__deepcopy__": adds(name)(_deepcopy),
+        "__getstate__": fix(name)(_getstate),
+        "__setstate__": fix(name)(_setstate),
+    }
+
+
+def _apply(transform: Any, upstream: Upstream, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
     """``to_empty`` and ``share_memory`` call functions that a lazy buffer refuses."""
 
     def move(tensor: Tensor) -> Tensor:
@@ -59,13 +69,13 @@ def apply(transform: Any, upstream: Upstream, fn: Callable[[Tensor], Tensor], *a
     return upstream(convert, *args, **kwargs)
 
 
-def deepcopy(transform: Any, memo: dict[int, Any]) -> Any:
+def _deepcopy(transform: Any, memo: dict[int, Any]) -> Any:
     for buffer in _lazy_buffers(transform).values():
         memo.setdefault(id(buffer), lazy_like(buffer))
     return copy._reconstruct(transform, memo, *transform.__reduce_ex__(4))  # type: ignore[attr-defined]
 
 
-def getstate(transform: Any, upstream: Upstream) -> dict[str, Any]:
+def _getstate(transform: Any, upstream: Upstream) -> dict[str, Any]:
     """A pickled lazy buffer forgets its device and dtype, so an empty tensor carries them."""
     state = upstream()
     if lazy := _lazy_buffers(transform):
@@ -73,7 +83,7 @@ def getstate(transform: Any, upstream: Upstream) -> dict[str, Any]:
     return state
 
 
-def setstate(transform: Any, upstream: Upstream, state: dict[str, Any]) -> None:
+def _setstate(transform: Any, upstream: Upstream, state: dict[str, Any]) -> None:
     places = state.pop(_PLACES, {})
     upstream(state)
     for name, buffer in _lazy_buffers(transform).items():

@@ -16,7 +16,7 @@ from torchrl_devicefix.envs.transforms import lazy_buffers
 from torchrl_devicefix.envs.transforms.lazy_buffers import holds_nothing, lazy_like
 from torchrl_devicefix.envs.transforms.rollback import Transform
 from torchrl_devicefix.state.parent_env import forget_derived, input_device, statistics_dtype
-from torchrl_devicefix.swap import Fix, Upstream, adds, fix
+from torchrl_devicefix.swap import Fix, Upstream, fix, shared
 
 LOC_AND_SCALE = Fix(
     "transforms.loc_and_scale",
@@ -53,26 +53,21 @@ def _load_loc_and_scale(transform: Any, upstream: Upstream, state: dict[str, Any
         forget_derived(transform)  # the bounds of the specs come from loc and scale
 
 
+_with_late_statistics = shared(
+    **lazy_buffers.moves_and_copies(LOC_AND_SCALE),
+    _save_to_state_dict=fix(LOC_AND_SCALE)(lazy_buffers.save),
+    _load_from_state_dict=fix(LOC_AND_SCALE)(_load_loc_and_scale),
+)
+
+
+@_with_late_statistics
 class ObservationNorm(torchrl.envs.ObservationNorm, Transform):
     """``torchrl.envs.ObservationNorm`` that saves, loads and copies before ``init_stats`` too."""
 
-    _apply = fix(LOC_AND_SCALE)(lazy_buffers.apply)
-    _save_to_state_dict = fix(LOC_AND_SCALE)(lazy_buffers.save)
-    _load_from_state_dict = fix(LOC_AND_SCALE)(_load_loc_and_scale)
-    __deepcopy__ = adds(LOC_AND_SCALE)(lazy_buffers.deepcopy)
-    __getstate__ = fix(LOC_AND_SCALE)(lazy_buffers.getstate)
-    __setstate__ = fix(LOC_AND_SCALE)(lazy_buffers.setstate)
 
-
+@_with_late_statistics
 class ActionScaling(torchrl.envs.transforms.ActionScaling, Transform):
     """``torchrl.envs.transforms.ActionScaling`` that saves, loads and copies before it has read the action spec."""
-
-    _apply = fix(LOC_AND_SCALE)(lazy_buffers.apply)
-    _save_to_state_dict = fix(LOC_AND_SCALE)(lazy_buffers.save)
-    _load_from_state_dict = fix(LOC_AND_SCALE)(_load_loc_and_scale)
-    __deepcopy__ = adds(LOC_AND_SCALE)(lazy_buffers.deepcopy)
-    __getstate__ = fix(LOC_AND_SCALE)(lazy_buffers.getstate)
-    __setstate__ = fix(LOC_AND_SCALE)(lazy_buffers.setstate)
 
 
 class RNDTransform(torchrl.envs.transforms.RNDTransform, Transform):

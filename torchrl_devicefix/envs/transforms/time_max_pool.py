@@ -10,7 +10,7 @@ from tensordict import TensorDictBase
 from torchrl_devicefix.envs.transforms import frame_history, lazy_buffers
 from torchrl_devicefix.envs.transforms.frame_history import History
 from torchrl_devicefix.envs.transforms.rollback import Transform
-from torchrl_devicefix.swap import Fix, Upstream, adds, fix
+from torchrl_devicefix.swap import Fix, Upstream, fix, shared
 
 FIX = Fix(
     "transforms.time_max_pool",
@@ -19,13 +19,9 @@ FIX = Fix(
 )
 
 
+@shared(**lazy_buffers.moves_and_copies(FIX))
 class TimeMaxPool(torchrl.envs.TimeMaxPool, Transform):
     """``torchrl.envs.TimeMaxPool`` that saves, loads and copies at any time."""
-
-    _apply = fix(FIX)(lazy_buffers.apply)
-    __deepcopy__ = adds(FIX)(lazy_buffers.deepcopy)
-    __getstate__ = fix(FIX)(lazy_buffers.getstate)
-    __setstate__ = fix(FIX)(lazy_buffers.setstate)
 
     @fix(FIX)
     def _save_to_state_dict(self, upstream: Upstream, destination: Any, prefix: str, keep_vars: bool) -> None:
