@@ -47,7 +47,7 @@ def move(loss: nn.Module, fn: Convert, move_registered: Callable[[Convert], obje
     try:
         with constants_kept(slot for tie in ties if len(tie.held) == 1 or not tie.saved for slot in tie.held):
             move_registered(conversion.registered)
-            for _, module, registered in list(parts(loss)):
+            for _, module, registered in parts(loss):
                 for _, network in hidden_networks(module) if registered else ():
                     network._apply(conversion.hidden)
     finally:
@@ -56,7 +56,7 @@ def move(loss: nn.Module, fn: Convert, move_registered: Callable[[Convert], obje
         for tensor in (own.get() for own, _ in unused):
             if not is_lazy(tensor) and tensor.is_floating_point():
                 tensor.data.fill_(torch.nan)  # no checkpoint of the loss holds it; see is_blank
-    for _, module, _ in list(parts(loss)):
+    for _, module, _ in parts(loss):
         if isinstance(module, EnvBase):
             move_env(module, fn)
 

@@ -59,12 +59,12 @@ class Slot:
 
     def _holder(self) -> dict[str, Any]:
         # Looked up each time, because TensorDictParams replaces its inner tensordict in every move.
-        if not is_tensordict(self.owner):
-            return _table_with(self.owner, self.key[0])
-        holder = entries(self.owner)
+        node = self.owner
+        if not is_tensordict(node):
+            return _table_with(node, self.key[0])
         for name in self.key[:-1]:
-            holder = entries(holder[name])
-        return holder
+            node = entries(node)[name]
+        return entries(node)
 
 
 def is_tensordict(value: object) -> bool:
@@ -79,7 +79,7 @@ def content(tensordict: Any) -> Any:
 
 
 def entries(tensordict: Any) -> dict[str, Any]:
-    return content(tensordict)._tensordict
+    return (tensordict if type(tensordict) is TensorDict else content(tensordict))._tensordict
 
 
 def _table_with(module: nn.Module, name: str) -> dict[str, Any]:
@@ -96,25 +96,27 @@ def hidden_networks(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
                 yield name, value
 
 
-def parts(root: nn.Module, root_prefix: str = "") -> Iterator[tuple[str, nn.Module, bool]]:
+def parts(root: nn.Module, root_prefix: str = "") -> list[tuple[str, nn.Module, bool]]:
     """Each module of ``root`` with its prefix and whether it is registered. An inner loss looks after its own."""
+    found: list[tuple[str, nn.Module, bool]] = []
     hidden: list[tuple[str, nn.Module]] = []
     seen: set[int] = set()
 
-    def visit(prefix: str, module: nn.Module, registered: bool) -> Iterator[tuple[str, nn.Module, bool]]:
+    def visit(prefix: str, module: nn.Module, registered: bool) -> None:
         half_unpickled = "_modules" not in vars(module)
         if half_unpickled or (id(module) in seen and not registered):
             return
         seen.add(id(module))
-        yield prefix, module, registered
+        found.append((prefix, module, registered))
         hidden.extend((f"{prefix}{name}.", network) for name, network in hidden_networks(module))
-        for name, child in module._modules.items():
+        for name, child in list(module._modules.items()):
             if child is not None and LossModule not in type(child).__mro__:
-                yield from visit(f"{prefix}{name}.", child, registered)
+                visit(f"{prefix}{name}.", child, registered)
 
-    yield from visit(root_prefix, root, True)
+    visit(root_prefix, root, True)
     for prefix, network in hidden:
-        yield from visit(prefix, network, False)
+        visit(prefix, network, False)
+    return found
 
 
 def slots_of(root: nn.Module, root_prefix: str = "") -> list[Slot]:
@@ -163,11 +165,11 @@ def tensordicts_of(slots: list[Slot]) -> list[Any]:
     return list({id(slot.owner): slot.owner for slot in slots if is_tensordict(slot.owner)}.values())
 
 
-def functional_pairs(loss: nn.Module) -> Iterator[list[tuple[Slot, Slot]]]:
+def functional_pairs(loss: nn.Module, only_ensembles: bool = False) -> Iterator[list[tuple[Slot, Slot]]]:
     """For each functional network: its own slots, each with the matching one of ``<name>_params``."""
     for name, network in hidden_networks(loss):
         params = loss._modules.get(f"{name}_params")
-        if params is not None and is_tensordict(params):
+        if params is not None and is_tensordict(params) and (params.batch_dims or not only_ensembles):
             own = {slot.path.removeprefix(name): slot for slot in slots_of(network, f"{name}.") if slot.registered}
             leaves = {slot.path.removeprefix(f"{name}_params"): slot for slot in slots_of(params, f"{name}_params.")}
             yield [(own[path], leaf) for path, leaf in leaves.items() if path in own]

@@ -32,7 +32,7 @@ class Tie:
 
     @property
     def tensor(self) -> torch.Tensor:
-        return self.held[self.leader]
+        return next(iter(self.held.values()))
 
     @property
     def saved(self) -> bool:
@@ -44,6 +44,8 @@ class Tie:
 
     def restore(self) -> None:
         """Derive every follower from what the leading slot holds now."""
+        if len(self.held) == 1:
+            return
         lead = self.leader.get()
         successors = {id(self.tensor): lead}
         for slot, old in self.held.items():
@@ -68,37 +70,45 @@ def _carries_gradient(tensor: torch.Tensor) -> bool:
     return tensor.requires_grad and not isinstance(tensor, nn.Parameter)
 
 
-def _memory(tensor: torch.Tensor, skipped_dims: int = 0) -> Hashable:
+def _has_memory(tensor: torch.Tensor) -> bool:
     plain = type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout == torch.strided and not tensor.is_nested
-    if not plain or tensor.numel() == 0 or not torch._C._has_storage(tensor):
+    return plain and tensor.numel() > 0 and torch._C._has_storage(tensor)
+
+
+def _memory(tensor: torch.Tensor, skipped_dims: int = 0) -> Hashable:
+    if not _has_memory(tensor):
         return id(tensor)
-    layout = zip(tensor.shape[skipped_dims:], tensor.stride()[skipped_dims:], strict=True)
-    steps = tuple((size, stride if size > 1 else 0) for size, stride in layout)
-    return tensor.untyped_storage()._cdata, tensor.storage_offset(), steps, tensor.dtype
+    shape, strides = tuple(tensor.shape)[skipped_dims:], tensor.stride()[skipped_dims:]
+    if 1 in shape:
+        strides = tuple(stride if size > 1 else 0 for size, stride in zip(shape, strides, strict=True))
+    return tensor.untyped_storage()._cdata, tensor.storage_offset(), shape, strides, tensor.dtype
 
 
 def _repeats(tensor: torch.Tensor) -> bool:
     """Whether the tensor could be the expansion of one with a dimension less."""
-    return _memory(tensor) != id(tensor) and tensor.ndim > 0 and (tensor.shape[0] == 1 or tensor.stride(0) == 0)
+    return _has_memory(tensor) and tensor.ndim > 0 and (tensor.shape[0] == 1 or tensor.stride(0) == 0)
 
 
 def aliases(follower: torch.Tensor, lead: torch.Tensor) -> bool:
-    return _memory(lead) == _memory(follower) or (_repeats(follower) and _memory(lead) == _memory(follower, 1))
+    memory = _memory(lead)
+    return memory == _memory(follower) or (_repeats(follower) and memory == _memory(follower, 1))
 
 
-def _rank(slot: Slot) -> tuple[int, bool, bool, bool]:
+def _rank(holding: tuple[Slot, torch.Tensor]) -> tuple[int, bool, bool, bool]:
     # A network's own slot leads, because it is the one that other losses over the same network see.
-    tensor = slot.get()
+    slot, tensor = holding
     return tensor.ndim, not isinstance(tensor, nn.Parameter), not slot.owned, slot.registered
 
 
 def find_ties(loss: nn.Module) -> list[Tie]:
     """Group the slots of a loss by memory. A tensor that is held once is a tie of one slot."""
     ties: dict[Hashable, Tie] = {}
-    for slot in sorted(slots_of(loss), key=_rank):
-        tensor = slot.get()
-        expands = _repeats(tensor) and _memory(tensor, 1) in ties
-        ties.setdefault(_memory(tensor, int(expands)), Tie()).held[slot] = tensor
+    tie_of: dict[int, Tie] = {}
+    for slot, tensor in sorted(((slot, slot.get()) for slot in slots_of(loss)), key=_rank):
+        if id(tensor) not in tie_of:
+            expands = _repeats(tensor) and _memory(tensor, 1) in ties
+            tie_of[id(tensor)] = ties.setdefault(_memory(tensor, int(expands)), Tie())
+        tie_of[id(tensor)].held[slot] = tensor
     return [tie for tie in ties.values() if any(slot.owned for slot in tie.held)]
 
 
@@ -161,8 +171,8 @@ def _hand_over(tie: Tie, old: torch.Tensor, new: torch.Tensor) -> None:
 
 def templates(loss: nn.Module, ties: list[Tie]) -> list[tuple[Slot, Slot]]:
     """The slots that only lent their shape to an ensemble and are in no checkpoint, each with the members' slot."""
-    registered = by_tensor([tie for tie in ties if tie.registered])
-    pairs = (pair for pairs in functional_pairs(loss) for pair in pairs)
+    pairs = [pair for pairs in functional_pairs(loss, only_ensembles=True) for pair in pairs]
+    registered = by_tensor([tie for tie in ties if tie.registered]) if pairs else {}
     return [(own, leaf) for own, leaf in pairs if _has_own_members(own, leaf) and id(own.get()) not in registered]
 
 
