@@ -7,14 +7,15 @@ which frees the old device. Any other, such as one that has only loaded its stat
 from __future__ import annotations
 
 import importlib
-import weakref
 from typing import Any
 
 import torch
 import torchrl.objectives as stock
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
+from torch.utils.weak import WeakIdKeyDictionary
 
+from torchrl_devicefix.objectives.registry import living
 from torchrl_devicefix.objectives.slots import hidden_networks
 from torchrl_devicefix.objectives.torch_hooks import GlobalHook
 from torchrl_devicefix.swap import Fix, Upstream, fix
@@ -28,29 +29,35 @@ FIX = Fix(
 _ON_THE_HOST = ("step", "mu_product")
 _SCALARS = (*_ON_THE_HOST, "eta", "mu")
 
-_stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+_stepped = WeakIdKeyDictionary()  # a set
 # For each loss that was asked to move, the devices and dtypes that each parameter has left, by the parameter's id.
 # Not by the parameter itself, which torch could not swap while there is a weak reference to it.
-_ever_left: weakref.WeakKeyDictionary[Any, dict[int, set[Any]]] = weakref.WeakKeyDictionary()
+_ever_left = WeakIdKeyDictionary()
 
 
 class TakesOptimizersAlong(stock.LossModule):
     @fix(FIX)
     def _apply(self, upstream: Upstream, *args: Any, **kwargs: Any) -> Any:
-        before, earlier = _places(self), _ever_left.get(self, {})
+        weights, earlier = _weights(self), _ever_left.get(self, {})
+        before = _places(weights)
         result = upstream(*args, **kwargs)
-        after = _places(self)
-        left = {key: before[key] - after[key] for key in before.keys() & after.keys()}
+        after = _places(weights)
+        left = {key: before[key] - after[key] for key in weights}
         _ever_left[self] = {key: (places | earlier.get(key, set())) - after[key] for key, places in left.items()}
         _HOOK.register()
-        for optimizer in list(_stepped):
+        for optimizer in living(_stepped):
             _follow(optimizer, left)
         return result
 
 
-def _places(loss: Any) -> dict[int, set[Any]]:
-    borrowed = (weight for _, network in hidden_networks(loss) for weight in network.parameters())
-    return {id(weight): {weight.device, weight.dtype} for weight in (*loss.parameters(), *borrowed)}
+def _weights(loss: Any) -> dict[int, torch.Tensor]:
+    borrowed = (network for _, network in hidden_networks(loss))
+    tables = (module._parameters for network in (loss, *borrowed) for module in network.modules())
+    return {id(weight): weight for table in tables for weight in table.values() if weight is not None}
+
+
+def _places(weights: dict[int, torch.Tensor]) -> dict[int, set[Any]]:
+    return {key: {weight.device, weight.dtype} for key, weight in weights.items()}
 
 
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
@@ -60,9 +67,10 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
 @torch.compiler.assume_constant_result  # in a compiled step it runs once, while that is traced
 def _meet(optimizer: Optimizer) -> None:
     if optimizer not in _stepped:
-        _stepped.add(optimizer)
-        for loss, left in list(_ever_left.items()) if optimizer.state else ():
-            _follow(optimizer, {key: left[key] for key in left.keys() & _places(loss)})
+        _stepped[optimizer] = None
+        for loss in living(_ever_left) if optimizer.state else ():
+            left = _ever_left[loss]
+            _follow(optimizer, {key: left[key] for key in left.keys() & _weights(loss)})
 
 
 def _follow(optimizer: Optimizer, left: dict[int, set[Any]]) -> None:

@@ -6,21 +6,23 @@ assignment. One inside ``with params.to_module(network)`` is undone when that bl
 
 from __future__ import annotations
 
+import threading
 import weakref
 from collections import defaultdict
-from typing import Any, cast
+from typing import Any
 
 import torch
-import torchrl.objectives as stock
 from tensordict import _contextlib
 from torch import nn
 from torch._C import _functorch
 from torch.nn.parameter import is_lazy
+from torch.utils.weak import WeakIdKeyDictionary
 
+from torchrl_devicefix.objectives.registry import children_of, losses_over, watch_losses
 from torchrl_devicefix.objectives.slots import Slot, is_tensordict, slots_of
 from torchrl_devicefix.objectives.ties import Tie, aliases, restore
 from torchrl_devicefix.objectives.torch_hooks import GlobalHook
-from torchrl_devicefix.swap import Fix, Upstream, fix_function
+from torchrl_devicefix.swap import Fix
 from torchrl_devicefix.swap.overrides import Override, overrides_of
 
 FIX = Fix(
@@ -34,7 +36,7 @@ class _Buffers:
     """Where one loss holds the buffers of its networks, by their last name."""
 
     def __init__(self, loss: nn.Module) -> None:
-        self.children = _children(loss)
+        self.children = children_of(loss)
         self.slots: dict[str, list[Slot]] = defaultdict(list)
         for slot in slots_of(loss):
             if slot.owned and slot.owner is not loss and not isinstance(slot.get(), nn.Parameter):
@@ -43,37 +45,29 @@ class _Buffers:
         self.retired: dict[Slot, weakref.WeakSet[Any]] = {}
 
 
-_losses: weakref.WeakKeyDictionary[nn.Module, _Buffers | None] = weakref.WeakKeyDictionary()
-_changed: weakref.WeakSet[_Buffers] = weakref.WeakSet()
-_LOSS = cast(Any, stock.LossModule)
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.changed: weakref.WeakSet[_Buffers] = weakref.WeakSet()
 
 
-@fix_function(FIX, "convert_to_functional", _LOSS)
-@fix_function(FIX, "__setstate__", _LOSS)
-def _watch(loss: nn.Module, upstream: Upstream, *args: Any, **kwargs: Any) -> None:
-    upstream(*args, **kwargs)
-    _losses[loss] = None
+_buffers_of, _thread = WeakIdKeyDictionary(), _Thread()
 
 
 def _leave_module(*args: Any) -> Any:
     result = _contextlib._reverse_to_module(*args)
-    if not torch.compiler.is_compiling() and _changed:
-        for buffers in list(_changed):
+    if not torch.compiler.is_compiling() and _thread.changed:
+        for buffers in list(_thread.changed):
             _hand_back(buffers)
     return result
 
 
 class _EndOfBlock(Override):
-    """Takes the place of tensordict's entry in its table, since torch.compile cannot trace a wrapped ``__exit__``."""
+    """Takes the place of tensordict's entry in its table, so that no other kind of block pays for it."""
 
     def switch(self, live: bool) -> None:
         if live != self.live:
             _contextlib.LAST_OP_MAPS["to_module"] = self.body if live else getattr(self.target, self.name)
         self.live = live
-
-
-def _children(loss: nn.Module) -> list[int]:
-    return list(map(id, loss._modules.values()))
 
 
 def _on_assignment(module: nn.Module, name: str, new: torch.Tensor | None) -> torch.Tensor | None:
@@ -83,11 +77,10 @@ def _on_assignment(module: nn.Module, name: str, new: torch.Tensor | None) -> to
     if old is None or new is None or new is old or is_lazy(old) or is_lazy(new):
         return None
     was_for_inference = None
-    for loss, buffers in list(_losses.items()):
-        if "_modules" not in vars(loss):
-            continue
-        if buffers is None or buffers.children != _children(loss):  # a value estimator may bring copies of networks
-            buffers = _losses[loss] = _Buffers(loss)
+    for loss in losses_over(module):
+        buffers = _buffers_of.get(loss)
+        if buffers is None or buffers.children != children_of(loss):
+            buffers = _buffers_of[loss] = _Buffers(loss)
         slots = buffers.slots.get(name, ())
         if not any(slot.owner is module for slot in slots):
             continue
@@ -140,7 +133,7 @@ def _replace(loss: nn.Module, buffers: _Buffers, successors: dict[Slot, torch.Te
                 retired.discard(_storage(new))
         slot.set(new)
     restore(loss, [Tie({slot: new}) for slot, new in successors.items()])
-    _changed.add(buffers)
+    _thread.changed.add(buffers)
 
 
 def _hand_back(buffers: _Buffers) -> None:
@@ -151,5 +144,6 @@ def _hand_back(buffers: _Buffers) -> None:
                 own.set(leaf.get())
 
 
+watch_losses(FIX)
 GlobalHook(FIX, nn.modules.module, "register_module_buffer_registration_hook", _on_assignment)
 overrides_of[FIX.name].append(_EndOfBlock(_contextlib, "_reverse_to_module", _leave_module))

@@ -10,20 +10,20 @@ import torch
 from torch import nn
 
 from torchrl_devicefix.devices.backends import is_accelerator
-from torchrl_devicefix.swap import Fix, Upstream
-from torchrl_devicefix.swap.overrides import fix_function
+from torchrl_devicefix.objectives.registry import losses_over, watch_losses
+from torchrl_devicefix.swap import Fix, Upstream, fix_function
 
 FIX = Fix(
     "losses.recurrent",
     "On CUDA a recurrent layer moves its weights, and the shared, detached or target copies stop following them.",
-    remedy="Weights whose memory another tensor uses stay where they are.",
+    remedy="In a loss, weights whose memory another tensor uses stay where they are.",
 )
 
 
 # No hook of torch's runs before the move, and the layer need not be inside one of torchrl's modules.
 @fix_function(FIX, "flatten_parameters", nn.RNNBase)  # type: ignore[arg-type]
 def _flatten_parameters(layer: nn.RNNBase, upstream: Upstream) -> None:
-    if not any(map(_has_other_users, layer._flat_weights)):
+    if not any(map(_has_other_users, layer._flat_weights)) or next(losses_over(layer), None) is None:
         upstream()
 
 
@@ -33,3 +33,6 @@ def _has_other_users(weight: object) -> bool:
         return False
     storage = weight.untyped_storage()
     return torch._C._storage_Use_Count(storage._cdata) > 2  # the weight, and `storage`
+
+
+watch_losses(FIX)
