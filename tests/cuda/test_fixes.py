@@ -160,3 +160,40 @@ def test_a_trainer_with_a_capturable_optimizer_goes_on_on_the_cpu():
     target.load_state_dict(source.state_dict())
     target.optim_steps(next(iter(target.collector)))
     assert [int(state["step"]) for state in target.optimizer.state.values()] == [2, 2]
+
+
+def test_a_recurrent_layer_outside_any_loss_is_flattened_as_on_stock():
+    layer = nn.GRU(2, 2).cuda()
+    state = {name: weight.clone() for name, weight in layer.state_dict().items()}
+    layer.load_state_dict(state, assign=True)
+    layer.flatten_parameters()
+    assert layer.weight_ih_l0.data_ptr() != state["weight_ih_l0"].data_ptr()
+
+
+@pytest.mark.fixes("modules.generator")
+@pytest.mark.parametrize("log_prob", [False, True])
+@pytest.mark.parametrize(("home", "device"), [("cpu", "cuda"), ("cuda:0", "cpu")])
+def test_a_generator_decides_the_samples_on_another_device(home, device, log_prob):
+    generator = torch.Generator(home)
+    actor = modules.ProbabilisticActor(
+        TensorDictModule(modules.NormalParamExtractor(), ["observation"], ["loc", "scale"]),
+        ["loc", "scale"],
+        distribution_class=modules.TanhNormal,
+        default_interaction_type=envs.ExplorationType.RANDOM,
+        return_log_prob=log_prob,
+        generator=generator,
+    ).to(device)
+
+    def actions(seed):
+        generator.manual_seed(seed)
+        return [actor(TensorDict(observation=torch.ones(2, device=device)))["action"].item() for _ in range(2)]
+
+    streams = torch.get_rng_state(), torch.cuda.get_rng_state()
+    first = actions(0)
+    assert len({*first, *actions(1)}) == 4
+    assert actions(0) == first
+    torch.testing.assert_close((torch.get_rng_state(), torch.cuda.get_rng_state()), streams)
+    generator.manual_seed(0)
+    with envs.set_exploration_type(envs.ExplorationType.DETERMINISTIC):
+        actor(TensorDict(observation=torch.ones(2, device=device)))
+    assert actor(TensorDict(observation=torch.ones(2, device=device)))["action"].item() == first[0]
