@@ -37,7 +37,17 @@ IMPLEMENTATIONS = {
     "tqc/tqc.py": _MUJOCO,
 }
 #: New values for top-level names, by the tutorial.
-TUTORIALS = {"coding_ppo.py": {"total_frames": 128, "frames_per_batch": 64, "num_epochs": 1}}
+TUTORIALS = {
+    "coding_ddpg.py": {
+        "init_env_steps": 20,
+        "env_per_collector": 2,
+        "traj_len": 30,
+        "total_frames": 120,
+        "init_random_frames": 60,
+        "update_to_data": 2,
+    },
+    "coding_ppo.py": {"total_frames": 128, "frames_per_batch": 64, "num_epochs": 1},
+}
 
 
 def shortened(tutorial: Path, values: dict[str, int]) -> str:
