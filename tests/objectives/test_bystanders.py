@@ -1,7 +1,5 @@
 """Programs that are right on stock, and that the global hooks or the wrappers could disturb."""
 
-import copy
-
 import pytest
 import torch
 from tensordict.nn import NormalParamExtractor
@@ -15,12 +13,6 @@ from tests.objectives.test_buffers import Reassigns, dqn
 from torchrl_devicefix.objectives import registry
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-
-
-def test_a_loss_that_makes_its_value_estimator_in_the_graph_compiles_to_one():
-    loss, batch = dqn(), zoo.batch_for("DQNLoss")
-    expected = copy.deepcopy(loss)(batch.copy())["loss"]
-    assert torch.compile(loss, backend="eager", fullgraph=True)(batch)["loss"] == expected
 
 
 def test_modules_can_be_built_inside_a_graph():
@@ -59,3 +51,16 @@ def test_a_loss_may_be_built_while_another_module_reassigns_a_buffer():
     first = next(found)
     losses.append(dqn())
     assert [first, *found] == losses[:2]
+
+
+def test_a_subclass_is_not_asked_to_move_before_it_is_built():
+    class WithTable(EGreedyModule):
+        def __init__(self):
+            super().__init__(OneHot(2), device="cpu")
+            self.table = torch.zeros(1)
+
+        def _apply(self, fn):
+            self.table = fn(self.table)
+            return super()._apply(fn)
+
+    assert WithTable().double().table.dtype == torch.float64

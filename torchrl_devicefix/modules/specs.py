@@ -63,7 +63,12 @@ def _init(self: Any, upstream: Upstream, *args: Any, device: Any = None, **kwarg
     # `device=` is one more move. Upstream leaves the spec behind, or drops its mask or, on meta, its bounds.
     with CPU:
         upstream(*args, **kwargs)
-    self._apply(lambda tensor: tensor.to(target))
+
+    def move(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(target)
+
+    nn.Module._apply(self, move)  # not a subclass's own, whose `__init__` has yet to finish
+    move_spec(self, move)
 
 
 class SafeModuleSpecs(stock.SafeModule):
