@@ -214,9 +214,53 @@ def test_a_buffer_may_change_its_shape():
 def test_a_loss_and_an_estimator_still_compile_to_one_graph():
     loss, batch = dqn(InPlace(zoo.OBS)), zoo.batch_for("DQNLoss")
     expected = copy.deepcopy(loss)(batch.copy())["loss"]
-    loss.make_value_estimator()
     assert torch.compile(loss, backend="eager", fullgraph=True)(batch.copy())["loss"] == expected
     estimator = TD0Estimator(gamma=0.9, value_network=zoo.latent_value(), deactivate_vmap=True)
     batch["next", "state"] = batch["observation"]
     compiled = torch.compile(estimator.value_estimate, backend="eager", fullgraph=True)
     assert torch.equal(compiled(batch.copy()), estimator.value_estimate(batch.copy()))
+
+
+@pytest.mark.fixes("losses.reassigned_buffers")
+def test_a_reassignment_in_compiled_code_is_like_a_change_in_place():
+    def means(layer, wrap):
+        torch.manual_seed(0)
+        loss = dqn(network := layer(zoo.OBS))
+        params = loss.value_network_params["module", "0", "module", "0"]
+
+        def in_a_block(x):
+            with params.data.to_module(network):
+                return network(x)
+
+        wrap(network)(torch.randn(2, zoo.OBS))
+        after_acting = params["mean"].clone()
+        wrap(in_a_block)(torch.randn(2, zoo.OBS))
+        return after_acting, loss.value_network_params["module", "0", "module", "0", "mean"], network.mean
+
+    torch.compiler.reset()
+    compiled = means(Reassigns, lambda function: torch.compile(function, backend="eager"))
+    torch.testing.assert_close(compiled, means(InPlace, lambda function: function))
+
+
+def test_one_graph_that_reassigns_still_runs_and_warns():
+    torch.compiler.reset()
+    _loss = dqn(network := Reassigns(zoo.OBS))
+    with pytest.warns(UserWarning, match="Reassigns reassigns its buffer 'mean' under fullgraph"):
+        torch.compile(network, backend="eager", fullgraph=True)(torch.ones(2, zoo.OBS))
+    assert (network.mean == 0.5).all()
+
+
+def test_other_assignments_break_no_graph():
+    class Counts(InPlace):
+        def forward(self, x):
+            self.mean += 1
+            self.mean = self.mean.to(x.device)
+            return x - self.mean
+
+    class InNoLoss(Reassigns):
+        pass
+
+    torch.compiler.reset()
+    _loss = dqn(counts := Counts(zoo.OBS))
+    report = torch._dynamo.explain(nn.Sequential(counts, InNoLoss(zoo.OBS), nn.ReLU()))(torch.ones(2, zoo.OBS))
+    assert report.graph_count == 1

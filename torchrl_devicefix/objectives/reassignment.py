@@ -18,6 +18,7 @@ from torch._C import _functorch
 from torch.nn.parameter import is_lazy
 from torch.utils.weak import WeakIdKeyDictionary
 
+from torchrl_devicefix.objectives import graph_breaks
 from torchrl_devicefix.objectives.registry import children_of, losses_over, watch_losses
 from torchrl_devicefix.objectives.slots import Slot, is_tensordict, slots_of
 from torchrl_devicefix.objectives.ties import Tie, aliases, restore
@@ -53,8 +54,10 @@ class _Thread(threading.local):
 _buffers_of, _thread = WeakIdKeyDictionary(), _Thread()
 
 
-def _leave_module(*args: Any) -> Any:
-    result = _contextlib._reverse_to_module(*args)
+def _leave_module(swap: Any, args: Any, kwargs: Any, out: Any) -> Any:
+    if torch.compiler.is_dynamo_compiling() and graph_breaks.is_due_after(args[0] if args else kwargs["module"]):
+        return _leave_outside_the_graph(swap, args, kwargs, out)
+    result = _contextlib._reverse_to_module(swap, args, kwargs, out)
     if not torch.compiler.is_compiling() and _thread.changed:
         for buffers in list(_thread.changed):
             _hand_back(buffers)
@@ -71,8 +74,14 @@ class _EndOfBlock(Override):
 
 
 def _on_assignment(module: nn.Module, name: str, new: torch.Tensor | None) -> torch.Tensor | None:
-    if torch.compiler.is_compiling():
-        return None
+    if not torch.compiler.is_compiling():
+        return _follow(module, name, new)
+    if torch.compiler.is_dynamo_compiling() and graph_breaks.is_due_at(module, name, new):
+        return _follow_outside_the_graph(module, name, new)
+    return None
+
+
+def _follow(module: nn.Module, name: str, new: torch.Tensor | None) -> torch.Tensor | None:
     old = module._buffers.get(name)
     if old is None or new is None or new is old or is_lazy(old) or is_lazy(new):
         return None
@@ -91,6 +100,10 @@ def _on_assignment(module: nn.Module, name: str, new: torch.Tensor | None) -> to
         if successors:
             _replace(loss, buffers, successors)
     return was_for_inference
+
+
+_follow_outside_the_graph = torch.compiler.disable(_follow)
+_leave_outside_the_graph = torch.compiler.disable(_leave_module)
 
 
 def _successor(buffers: _Buffers, slot: Slot, old: torch.Tensor, new: torch.Tensor) -> torch.Tensor | None:
@@ -144,6 +157,6 @@ def _hand_back(buffers: _Buffers) -> None:
                 own.set(leaf.get())
 
 
-watch_losses(FIX)
+watch_losses(FIX, graph_breaks.note_buffers)
 GlobalHook(FIX, nn.modules.module, "register_module_buffer_registration_hook", _on_assignment)
 overrides_of[FIX.name].append(_EndOfBlock(_contextlib, "_reverse_to_module", _leave_module))

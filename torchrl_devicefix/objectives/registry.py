@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, cast
 
 from torch import nn
@@ -22,15 +22,16 @@ def living(objects: WeakIdKeyDictionary) -> list[Any]:
     return [key for reference in objects.keyrefs() if (key := reference()) is not None]
 
 
-def watch_losses(fix: Fix) -> None:
+def watch_losses(fix: Fix, tell: Callable[[nn.Module], None] = lambda loss: None) -> None:
     """Take note of each loss that gets a functional network while ``fix`` is on."""
+
+    def take_note(loss: nn.Module, upstream: Upstream, *args: Any, **kwargs: Any) -> None:
+        upstream(*args, **kwargs)
+        _losses[loss] = None, {}
+        tell(loss)
+
     for name in ("convert_to_functional", "__setstate__"):
-        fix_function(fix, name, cast(Any, LossModule))(_take_note)
-
-
-def _take_note(loss: nn.Module, upstream: Upstream, *args: Any, **kwargs: Any) -> None:
-    upstream(*args, **kwargs)
-    _losses[loss] = None, {}
+        fix_function(fix, name, cast(Any, LossModule))(take_note)
 
 
 def children_of(loss: nn.Module) -> list[int]:
