@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from tensordict.nn import ProbabilisticTensorDictModule, probabilistic
@@ -16,7 +16,7 @@ from torchrl.modules.tensordict_module import probabilistic as safe_probabilisti
 
 from torchrl_devicefix.devices.backends import CPU, is_capturing
 from torchrl_devicefix.state.streams import read_streams, set_streams
-from torchrl_devicefix.swap import Fix, Upstream, fix, fix_function
+from torchrl_devicefix.swap import Fix, Upstream, fix_function
 
 FIX = Fix(
     "modules.generator",
@@ -30,17 +30,17 @@ class _Elsewhere(NamedTuple):
     device: torch.device
 
 
-class _ProbabilisticGenerator(ProbabilisticTensorDictModule):
-    @fix(FIX)
-    def _resolve_generator(self, upstream: Upstream, tensordict: Any) -> Any:
-        generator, write_back = upstream(tensordict)
-        if generator is None or torch.compiler.is_compiling():  # compiled code ignores it on any device
-            return generator, write_back
-        parameters = tensordict.select(*self.in_keys, strict=False).values(True, True)
-        device = next((value.device for value in parameters if isinstance(value, torch.Tensor)), generator.device)
-        if device.type in (generator.device.type, "meta") or is_capturing(device) or _draws_on_the_host(device):
-            return generator, write_back
-        return _Elsewhere(generator, device), write_back and (lambda _: write_back(generator))
+# On no drop-in, since only the wrapped `_use_generator` understands the result.
+@fix_function(FIX, "_resolve_generator", cast(Any, ProbabilisticTensorDictModule))
+def _resolve_generator(module: Any, upstream: Upstream, tensordict: Any) -> Any:
+    generator, write_back = upstream(tensordict)
+    if generator is None or torch.compiler.is_compiling():  # compiled code ignores it on any device
+        return generator, write_back
+    parameters = tensordict.select(*module.in_keys, strict=False).values(True, True)
+    device = next((value.device for value in parameters if isinstance(value, torch.Tensor)), generator.device)
+    if device.type in (generator.device.type, "meta") or is_capturing(device) or _draws_on_the_host(device):
+        return generator, write_back
+    return _Elsewhere(generator, device), write_back and (lambda _: write_back(generator))
 
 
 def _draws_on_the_host(device: torch.device) -> bool:

@@ -63,7 +63,7 @@ def _keeps_its_target(own: Slot) -> bool:
 def _carry(updater: Any, name: str, key: tuple[str, ...]) -> None:
     loss = updater.loss_module
     source, target = getattr(loss, name).get(key), getattr(loss, f"target_{name}").get(key)
-    if isinstance(source, nn.parameter.UninitializedTensorMixin):  # torch.compile cannot trace is_lazy
+    if isinstance(source, nn.UninitializedBuffer):  # torch.compile cannot trace is_lazy
         return
     if source.shape != target.shape or source.dtype != target.dtype:  # the network has reassigned it
         slot = next(slot for slot in slots_of(getattr(loss, f"target_{name}")) if slot.key == key)
