@@ -73,9 +73,14 @@ def _carry(updater: Any, name: str, key: tuple[str, ...]) -> None:
         target.copy_(source)
     elif isinstance(updater, stock.HardUpdate) or not source.is_floating_point():
         target.data.copy_(source)
-    else:
+    elif not _is_plainly_constant(source, target):
         mixed = _mixed(updater, source, target)
         target.data.copy_(torch.where(mixed.isnan(), source, mixed))  # infinite bounds and masks have no mean
+
+
+def _is_plainly_constant(source: torch.Tensor, target: torch.Tensor) -> bool:
+    """Saves mixing a large mask. Elsewhere than on the host, asking would cost more: a wait, or a graph break."""
+    return source.is_cpu and not torch.compiler.is_compiling() and torch.equal(source, target)
 
 
 def _mixed(updater: Any, source: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
