@@ -93,10 +93,17 @@ class Bounds(nn.Module):
 
 
 @pytest.mark.parametrize("kind", UPDATERS)
-def test_a_run_without_statistics_is_as_on_stock(kind):
+@pytest.mark.parametrize("name", ["constants and noise", "shared trunk"])
+def test_a_run_without_statistics_is_as_on_stock(kind, name):
     def run():
         torch.manual_seed(0)
-        loss = dqn(Bounds(), NoisyLinear(zoo.OBS, zoo.OBS))
+        if name == "shared trunk":
+            trunk = zoo.Module(nn.Linear(zoo.OBS, zoo.OBS), ["observation"], ["hidden"])
+            actor = zoo.head(nn.Linear(zoo.OBS, zoo.ACT), [], ["action"], trunk)
+            critic = zoo.head(nn.Bilinear(zoo.OBS, zoo.ACT, 1), ["action"], ["state_action_value"], trunk)
+            loss = DDPGLoss(actor, critic, separate_losses=True)
+        else:
+            loss = dqn(Bounds(), NoisyLinear(zoo.OBS, zoo.OBS))
         updater, optimizer = UPDATERS[kind][0](loss), torch.optim.Adam(loss.parameters(), 0.1)
         for _ in range(3):
             update(loss, optimizer, updater)

@@ -1,4 +1,4 @@
-"""A target updater moves the buffers and the shared trunk of a target network by its rule for the other weights."""
+"""A target updater moves the buffers of a target network by the rule that it has for the weights."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ from tensordict import TensorDict
 from torch import nn
 from torchrl.modules import NoisyLinear
 
-from torchrl_devicefix.objectives.slots import Slot, functional_pairs, slots_of
+from torchrl_devicefix.objectives.slots import functional_pairs, slots_of
 from torchrl_devicefix.objectives.ties import Tie, restore
 from torchrl_devicefix.swap import Fix, Upstream, fix
 
 FIX = Fix(
     "losses.target_buffers",
-    "Target updaters skip buffers, such as BatchNorm's statistics, and a trunk shared with separate_losses=True.",
-    remedy="They are updated with the other weights.",
+    "Target updaters skip buffers, so a target network never gets the trained one's BatchNorm statistics.",
+    remedy="Buffers are updated with the weights.",
 )
 _KEYS = "_buffer_keys"  # on the updater, where compiled code can read them
 _Key = tuple[str, tuple[str, ...]]
@@ -44,20 +44,17 @@ class CarriesBuffers(stock.TargetNetUpdater):
 
 
 def _buffer_keys(updater: Any) -> Iterator[_Key]:
-    """What upstream leaves out for want of a gradient: buffers, and views of a trunk that another network trains."""
+    """The loss holds a shared trunk's weights as plain tensors too, so only the network tells what is a buffer."""
     loss = updater.loss_module
-    skipped = {leaf.path for pairs in functional_pairs(loss) for own, leaf in pairs if _keeps_its_target(own)}
+    pairs = (pair for pairs in functional_pairs(loss) for pair in pairs)
+    # A noisy layer's buffers are a random draw, and a mean of draws is no draw.
+    skipped = {
+        leaf.path for own, leaf in pairs if isinstance(own.get(), nn.Parameter) or isinstance(own.owner, NoisyLinear)
+    }
     for name in updater._source_names:
         for slot in slots_of(getattr(loss, name), f"{name}."):
-            is_upstreams = updater._distinct_and_params.get((f"target_{name}", *slot.key))
-            if not (is_upstreams or slot.path in skipped or isinstance(slot.get(), nn.Parameter)):
+            if slot.path not in skipped and not isinstance(slot.get(), nn.Parameter):
                 yield name, slot.key
-
-
-def _keeps_its_target(own: Slot) -> bool:
-    if isinstance(own.get(), nn.Parameter):
-        return not own.get().requires_grad
-    return isinstance(own.owner, NoisyLinear)  # its buffers are a random draw, and a mean of draws is no draw
 
 
 def _carry(updater: Any, name: str, key: tuple[str, ...]) -> None:
