@@ -4,9 +4,11 @@ import copy
 
 import pytest
 from tensordict import TensorDict
+from tensordict.nn import TensorDictModule
 from torch import nn
 from torchrl.envs import EnvCreator, Hash, StepCounter, TrajCounter
 
+from tests.collectors.builders import collector_of, through_a_file
 from tests.envs.transforms.envs import ticker, used
 from tests.stock import stock_torchrl
 
@@ -54,3 +56,26 @@ def test_hash_loads_its_table():
     hashed = source(TensorDict(word="sun"))["hash"]
     target.load_state_dict(source.state_dict())
     assert target.get_input_from_hash(hashed) == "sun"
+
+
+IDLE = TensorDictModule(nn.Identity(), ["observation"], ["seen"])
+
+
+def hashing():
+    return ticker(Hash(["observation"], ["hash"], repertoire={}), StepCounter())
+
+
+@pytest.mark.fixes("transforms.tallies")
+@pytest.mark.parametrize("holder", [lambda env: env, lambda env: collector_of(env, IDLE)], ids=["env", "collector"])
+def test_the_table_is_resumed_inside_a_compose(holder):
+    source, target = used(hashing()), hashing()
+    holder(target).load_state_dict(through_a_file(holder(source).state_dict()))
+    saved, loaded = (env.transform[0]._repertoire for env in (source, target))
+    assert len(saved) > 2 and saved.keys() <= loaded.keys()
+    assert all(loaded[key].equal(value) for key, value in saved.items())
+
+
+def test_stock_loads_a_state_that_has_a_table():
+    state = used(hashing()).transform.state_dict()
+    with stock_torchrl():
+        assert not any(hashing().transform.load_state_dict(state))

@@ -15,7 +15,7 @@ from torchrl_devicefix.swap.steering import calling_instances
 
 FIX = Fix(
     "transforms.tallies",
-    "TrajCounter loses its count in a Compose, and Hash cannot load its state.",
+    "TrajCounter and Hash lose their count and their table in a Compose, and Hash cannot load its state.",
     remedy="Both load what they saved.",
 )
 _NOTE = "traj_count"
@@ -27,10 +27,8 @@ class TrajCounter(torchrl.envs.transforms.TrajCounter, Transform):
     @fix(FIX)
     def state_dict(self, upstream: Upstream, *args: Any, **kwargs: Any) -> Any:
         state = upstream(*args, **kwargs)
-        # A Compose discards that. A key of our own would stop stock from loading, so the count goes in the metadata.
-        if (metadata := getattr(kwargs.get("destination"), "_metadata", None)) is not None:
-            note = envelope.stamp(count=state["traj_count"])
-            metadata[kwargs.get("prefix", "")[:-1]] = {_NOTE: note}
+        if (metadata := _own_metadata(kwargs)) is not None:
+            metadata[_NOTE] = envelope.stamp(count=state["traj_count"])
         return state
 
     @fix(FIX)
@@ -52,12 +50,25 @@ class TrajCounter(torchrl.envs.transforms.TrajCounter, Transform):
 
 
 class Hash(torchrl.envs.transforms.Hash, Transform):
-    """``torchrl.envs.transforms.Hash`` that loads the state that it saves."""
+    """``torchrl.envs.transforms.Hash`` that loads its table, inside a Compose too."""
 
     @fix(FIX)
-    def _load_from_state_dict(self, upstream: Upstream, state: dict[str, Any], prefix: str, *args: Any) -> None:
+    def state_dict(self, upstream: Upstream, *args: Any, **kwargs: Any) -> Any:
+        if self._repertoire and (metadata := _own_metadata(kwargs)) is not None:
+            envelope.add_record(metadata, {"table": self._repertoire}, "The table of a Hash is not saved")
+        return upstream(*args, **kwargs)
+
+    @fix(FIX)
+    def _load_from_state_dict(self, upstream: Upstream, state: Any, prefix: str, metadata: Any, *args: Any) -> None:
         state = dict(state)
         saved = state.pop(f"{prefix}_repertoire", None)
-        if saved is not None and self._repertoire is not None:
-            self._repertoire.update(saved)  # in place: it may be the caller's own dict
-        upstream(state, prefix, *args)
+        if self._repertoire is not None:
+            record = envelope.read_record(metadata, "Hash") or {}
+            self._repertoire.update(saved or record.get("table", {}))  # in place: it may be the caller's own dict
+        upstream(state, prefix, metadata, *args)
+
+
+def _own_metadata(options: dict[str, Any]) -> dict[str, Any] | None:
+    """A Compose discards what ``state_dict`` returns, and a key of our own would stop stock from loading."""
+    metadata = getattr(options.get("destination"), "_metadata", None)
+    return None if metadata is None else metadata.setdefault(options.get("prefix", "")[:-1], {})
