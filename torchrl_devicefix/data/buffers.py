@@ -82,7 +82,9 @@ class SavedBuffer(data.ReplayBuffer):
 
         def cursor(member: tuple[str, ...]) -> int | None:
             file = folder.joinpath("writer", *member, "metadata.json")
-            return json.loads(file.read_text()).get("cursor") if file.exists() else None
+            with contextlib.suppress(OSError, ValueError, AttributeError):  # a user's writer has files of its own
+                return json.loads(file.read_text()).get("cursor")
+            return None
 
         def load_queue(folder: Path) -> Any:
             return prefetched.queue_for(self, type(self)._load_prefetch_state(self, folder), record)

@@ -10,6 +10,8 @@ import torch
 from tensordict import LazyStackedTensorDict, NonTensorData, NonTensorStack, TensorDict, TensorDictBase, is_tensorclass
 
 from torchrl_devicefix.state import codec
+from torchrl_devicefix.state.host_copies import named
+from torchrl_devicefix.state.host_copies import usable as usable
 
 Place = Callable[[torch.device], torch.device]
 SCALARS = (type(None), bool, int, float, str)
@@ -90,25 +92,11 @@ def on_host(tensor: torch.Tensor) -> torch.Tensor:
     return _copy(tensor, torch.device("cpu"))
 
 
-def usable(device: torch.device) -> torch.device:
-    """The device if this machine has it, and else the CPU."""
-    backend: Any = getattr(torch, device.type, None)
-    there = backend is not None and backend.is_available() and (device.index or 0) < backend.device_count()
-    return device if there else torch.device("cpu")
-
-
 def fits_a_state_dict(value: Any) -> bool:
     """Whether torchrl's own state dict holds all of this. It drops text, names and classes."""
     if type(value) is TensorDict:
         return not value._maybe_names() and all(map(fits_a_state_dict, value.values()))
     return isinstance(value, torch.Tensor)
-
-
-def named(device: str) -> torch.device:
-    try:
-        return torch.device(device)
-    except RuntimeError:  # a backend that this process has not registered
-        return torch.device("cpu")
 
 
 def _copy(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 from torchrl import data
 
 from torchrl_devicefix.data import plain, tables
+from torchrl_devicefix.state.host_copies import named
 
 
 def split_queue(prefetch_state: Mapping[str, Any], pickled: bool = False) -> tuple[dict[str, Any], Any]:
@@ -42,7 +43,7 @@ def move_queue(buffer: Any, saved_device: str | None) -> None:
     """What was on the saved storage's device goes to this one's."""
     own = device_of(buffer._storage)
     if saved_device is not None and saved_device != str(own):
-        was = plain.usable(plain.named(saved_device))
+        was = plain.usable(named(saved_device))
         for future in buffer._prefetch_queue:
             future._result = plain.decode(plain.encode(future.result()), lambda on: own if on == was else on)
 

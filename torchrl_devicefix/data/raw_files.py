@@ -15,9 +15,13 @@ _CHUNK = 1 << 22
 def write_rows(path: str | Path, tensor: torch.Tensor, rows: int) -> None:
     """The file is as long as the whole tensor. What lies past ``rows`` is a hole, which takes no disk space."""
     with open(path, "wb") as file:
-        for chunk in _chunks(tensor.detach()[:rows]):
-            file.write(_bytes_of(chunk.cpu().contiguous()))
+        append(file, tensor.detach()[:rows])
         file.truncate(tensor.numel() * tensor.itemsize)
+
+
+def append(file: BinaryIO, rows: torch.Tensor) -> None:
+    for chunk in _chunks(rows):
+        file.write(_bytes_of(chunk.cpu().contiguous()))
 
 
 def opened(mapped: Any) -> BinaryIO:
@@ -27,9 +31,13 @@ def opened(mapped: Any) -> BinaryIO:
 def read_rows(file: BinaryIO, saved: torch.Tensor, start: int, out: torch.Tensor) -> None:
     """Fill ``out`` with the rows from ``start`` on. ``saved`` gives the shape and the type of the file's tensor."""
     file.seek(start * math.prod(saved.shape[1:]) * saved.itemsize)
+    read_next(file, saved.dtype, out)
+
+
+def read_next(file: BinaryIO, dtype: torch.dtype, out: torch.Tensor) -> None:
     for chunk in _chunks(out.detach()):
-        direct = chunk.is_cpu and chunk.is_contiguous() and chunk.dtype == saved.dtype
-        staged = chunk if direct else torch.empty(chunk.shape, dtype=saved.dtype, device="cpu")
+        direct = chunk.is_cpu and chunk.is_contiguous() and chunk.dtype == dtype
+        staged = chunk if direct else torch.empty(chunk.shape, dtype=dtype, device="cpu")
         if file.readinto(_bytes_of(staged)) != staged.numel() * staged.itemsize:  # type: ignore[attr-defined]
             raise ValueError(f"The replay buffer's dump is truncated: {file.name} is too short.")
         if not direct:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from tensordict import TensorDict, is_tensor_collection
+from tensordict.utils import is_non_tensor
 from torch.utils._pytree import tree_map
 from torchrl import data
 from torchrl.data.replay_buffers.storages.tensor import _flip_list
@@ -159,13 +160,33 @@ def _in_order(storage: Any, items: list[Any], settled: bool = False) -> list[Any
 
 def _table_of(state: Mapping[str, Any]) -> Any:
     if KEY in state:
-        return plain.decode(envelope.checked(state[KEY], "storage", "table") or None)
+        table = plain.decode(envelope.checked(state[KEY], "storage", "table") or None)
+        return _with_edits(table, state.get("_storage"))
     saved = state["_storage"]
     if isinstance(saved, torch.Tensor):
         return saved
     if not isinstance(saved, dict):
         raise TypeError(f"Objects of type {type(saved)} are not supported by a storage's load_state_dict.")
     return TensorDict().load_state_dict(without_devices(saved), strict=False, assign=True) if saved else None
+
+
+def _with_edits(table: Any, entries: Any) -> Any:
+    """Stock's ``entries`` hold the table's tensors too, and a script may have replaced, added or removed some there."""
+    if type(table) is not TensorDict or not isinstance(entries, dict) or not _nests_only_tensordicts(table):
+        return table
+    keys = {".".join(key): key for key, leaf in tables.tensors(table).items() if leaf.numel()}
+    given = {name: value for name, value in entries.items() if torch.is_tensor(value) and value.numel()}
+    if not given or any(isinstance(value, dict) for value in entries.values()):  # a format that has nested them
+        return table
+    table = table.exclude(*(key for name, key in keys.items() if name not in given))
+    return table.update({keys.get(name, tuple(name.split("."))): value for name, value in given.items()})
+
+
+def _nests_only_tensordicts(table: TensorDict) -> bool:
+    return all(
+        _nests_only_tensordicts(value) if type(value) is TensorDict else torch.is_tensor(value) or is_non_tensor(value)
+        for value in table.values()
+    )
 
 
 def _items_of(state: Mapping[str, Any]) -> list[Any]:

@@ -25,8 +25,9 @@ from torchrl.data import LazyMemmapStorage
 
 from torchrl_devicefix.data import raw_files
 from torchrl_devicefix.data.layout import Layout, layout_of
+from torchrl_devicefix.data.row_backups import back_up
 from torchrl_devicefix.state.components import guard_attributes, guard_contents
-from torchrl_devicefix.state.transaction import at_end, on_failure, on_success, transaction
+from torchrl_devicefix.state.transaction import on_failure, on_success, transaction
 from torchrl_devicefix.swap.steering import shadowed
 
 Key = tuple[Any, ...]
@@ -85,7 +86,7 @@ def load_table(storage: Any, table: Any, length: int, in_files: bool = False) ->
     """Make the first ``length`` entries of ``table`` the contents of a storage. ``None`` is a table without rows."""
     layout = layout_of(storage)
     with transaction():
-        was_used = len(storage) > 0
+        held = held_rows(storage)
         guard_layout(storage)
         if table is None or not shape_of(table)[0]:
             if length:
@@ -93,8 +94,11 @@ def load_table(storage: Any, table: Any, length: int, in_files: bool = False) ->
             layout.rows = 0
         else:
             write = _prepare(storage, table, length, layout, in_files)
-            # Rows that are overwritten would need a backup, so they are the last thing that a load changes.
-            on_success(write) if was_used else write()
+            if _guard_first_rows(storage._storage, min(held, layout.rows or 0)):
+                write()
+            else:  # with no way back, they are the last thing that a load changes
+                on_success(write)
+                on_success(storage._bump_mutation_revision)
         storage._len = length
         storage._bump_mutation_revision()
 
@@ -126,8 +130,8 @@ def _prepare(storage: Any, table: Any, length: int, layout: Layout, in_files: bo
                         own[slots].copy_(saved[saved_rows])
                     else:
                         raw_files.read_rows(file, saved, saved_rows.start, own[slots])
-                _copy_non_tensors(storage._storage, table, saved_rows, slots)
-        storage._bump_mutation_revision()
+                if (others := _non_tensors(table)) is not None:
+                    _write_non_tensors(storage._storage, others[saved_rows], slots)
 
     return write
 
@@ -157,7 +161,9 @@ def _remove_new_files(folder: Path, before: set[Path]) -> None:
 
 def _paired(own_table: Any, table: Any, rows: int) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
     """Each tensor of the storage with the saved one."""
-    own, saved = tensors(own_table), tensors(table)
+    saved = tensors(table)
+    spelt = {".".join(key): key for key in saved}  # a state dict does not tell a dot in a name from nesting
+    own = {key if key in saved else spelt.get(".".join(key), key): leaf for key, leaf in tensors(own_table).items()}
     extra, missing = saved.keys() - own.keys(), own.keys() - saved.keys()
     if extra and missing:
         raise ValueError(f"The saved replay buffer holds {_names(saved)}, and this storage {_names(own)}.")
@@ -181,14 +187,20 @@ def _drop_new_keys(table: TensorDictBase, before: set[Any]) -> None:
     table.exclude(*(set(table.keys(True)) - before), inplace=True)
 
 
-def _copy_non_tensors(own: Any, table: Any, saved_rows: slice, slots: slice) -> None:
-    if is_tensor_collection(own) and is_tensor_collection(table):
-        own, table = (part._tensordict if is_tensorclass(part) else part for part in (own, table))
-        if keys := [key for key, leaf in leaves(table) if is_non_tensor(leaf) and table.get(key, None) is not None]:
-            values = table.select(*keys)[saved_rows]
-            own[torch.arange(slots.start, slots.stop)] = (
-                values.select(*own.keys(), strict=False) if own.is_locked else values
-            )
+def _non_tensors(table: Any) -> TensorDictBase | None:
+    if not is_tensor_collection(table):
+        return None
+    table = table._tensordict if is_tensorclass(table) else table
+    keys = [key for key, leaf in leaves(table) if key and is_non_tensor(leaf) and table.get(key, None) is not None]
+    return table.select(*keys) if keys else None
+
+
+def _write_non_tensors(own: Any, values: TensorDictBase, slots: slice) -> None:
+    if is_tensor_collection(own):
+        own = own._tensordict if is_tensorclass(own) else own
+        own[torch.arange(slots.start, slots.stop)] = (
+            values.select(*own.keys(), strict=False) if own.is_locked else values
+        )
 
 
 def _names(keys: Any) -> str:
@@ -196,22 +208,19 @@ def _names(keys: Any) -> str:
 
 
 def guard_rows(storage: Any) -> None:
-    """Before other code than ``load_table`` writes into a storage. The rows may not fit in memory twice."""
+    """Before other code than ``load_table`` writes into a storage."""
     guard_layout(storage)
     if not (rows := held_rows(storage)):
         return
     if isinstance(storage._storage, TensorDict) and not storage._storage.is_locked:
         on_failure(_drop_new_keys, storage._storage, set(storage._storage.keys(True)))
-    at_end((folder := tempfile.TemporaryDirectory()).cleanup)
-    for number, leaf in enumerate(tensors(storage._storage).values()):
-        if is_regular(leaf):
-            raw_files.write_rows(path := Path(folder.name, str(number)), leaf, rows)
-            on_failure(_read_back, path, leaf[:rows])
+    _guard_first_rows(storage._storage, rows)
 
 
-def _read_back(path: Path, rows: torch.Tensor) -> None:
-    with path.open("rb") as file:
-        raw_files.read_rows(file, rows, 0, rows)
+def _guard_first_rows(table: Any, rows: int) -> bool:
+    if rows and (others := _non_tensors(table)) is not None:
+        on_failure(_write_non_tensors, table, others[:rows].copy(), slice(0, rows))
+    return back_up([leaf.detach()[:rows] for leaf in tensors(table).values() if is_regular(leaf)])
 
 
 def guard_layout(storage: Any) -> None:

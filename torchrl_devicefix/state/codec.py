@@ -132,7 +132,7 @@ class _Writer(pickle.Pickler):
         try:
             torch.save(value, stream := io.BytesIO())
             torch_loads(stream.getvalue())
-        except (pickle.PickleError, TypeError, AttributeError) as error:
+        except Exception as error:  # an object may refuse to be pickled in any way
             raise NotPlainError(f"it holds a {cls.__name__}, which is no tensor or plain Python value") from error
         return "torch", stream.getvalue()
 
