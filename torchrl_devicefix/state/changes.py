@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import copy
 import zlib
+from collections import defaultdict, deque
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -22,18 +24,27 @@ GONE: Any = ("gone",)
 Change = tuple[Any, ...] | None
 # A larger value is known by its checksum alone. Textures and data sets are large, and hardly ever change.
 _LARGEST_COPY = 1 << 20
+_LARGEST_WRITTEN_COPY = 1 << 27
 _LARGEST_RECORD = 32
 
 
-def frozen(value: Any, with_checksums: bool = True) -> Any:
-    """Without checksums, large values count as unchanged."""
+def frozen(value: Any, with_checksums: bool = True, is_written: Callable[[Any], bool] | None = None) -> Any:
+    """Without checksums, only a sample of a large array is compared. Values whose key ``is_written`` are copied."""
     if isinstance(value, dict) and not _is_table(value):
-        return _like(value, {key: frozen(item, with_checksums) for key, item in value.items()})
+        copies = {key: frozen(item, with_checksums, is_written) for key, item in value.items()}
+        for key, item in copies.items() if is_written else ():
+            if isinstance(item, SimpleNamespace) and is_written and is_written(key):
+                data = value[key] if isinstance(value[key], np.ndarray) else codec.dumps(value[key])
+                copies[key] = copy.copy(data) if _size(data) <= _LARGEST_WRITTEN_COPY else item
+        twin = _like(value, copies)
+        if isinstance(twin, defaultdict) and getattr(twin.default_factory, "__module__", None) != "builtins":
+            twin.default_factory = None  # it need not pickle, and the env that keeps this copy may have to
+        return twin
     data = _bytes_or_array(value)
     if _size(data) <= _LARGEST_COPY:
         return copy.copy(data)
     if not with_checksums:
-        return SimpleNamespace(checksum=None)
+        return SimpleNamespace(sample=_sample(data))
     if (
         data is value and value.dtype.kind in "biufc" and not value.flat[:: 1 << 10].any() and not value.any()
     ):  # a table that is yet to be filled
@@ -55,7 +66,8 @@ def difference(old: Any, value: Any) -> Change:
         indices = np.flatnonzero(np.ravel(old).view(as_bytes) != np.ravel(value).view(as_bytes))
         return (ELEMENTS, old.shape, indices, np.ravel(value)[indices])
     if isinstance(old, SimpleNamespace):
-        return None if old.checksum is None or old.checksum == _checksum(_bytes_or_array(value)) else (VALUE, value)
+        known, read = (old.sample, _sample) if hasattr(old, "sample") else (old.checksum, _checksum)
+        return None if known == read(_bytes_or_array(value)) else (VALUE, value)
     return None if isinstance(old, bytes) and old == codec.dumps(value) else (VALUE, value)
 
 
@@ -124,9 +136,37 @@ def reverted(value: Any, old: Any, marks: Any) -> Any:
     return codec.loads(old) if isinstance(old, bytes) else GONE if marks is True else value
 
 
+def lost(value: Any, old: Any, marks: Any, change: Change, path: str = "") -> str | None:
+    """A marked place that ``reverted`` cannot put back, for want of a copy, and that ``change`` does not replace."""
+    if marks is None or change == GONE or (change and change[0] == VALUE):
+        return None
+    if isinstance(old, SimpleNamespace):
+        return path.lstrip(".").removeprefix("python.") if difference(old, value) else None
+    if not (isinstance(old, dict) and isinstance(value, dict)):
+        return None
+    inner = {key: marks.get(key) if isinstance(marks, dict) else marks for key in old if key in value}
+    found = (lost(value[key], old[key], own, entries(change).get(key), f"{path}.{key}") for key, own in inner.items())
+    return next(filter(None, found), None)
+
+
+def has_more_items(tree: Any, limit: int) -> bool:
+    pending = [tree]
+    while pending and limit >= 0:
+        if isinstance(node := pending.pop(), dict | list | tuple | deque):
+            limit -= len(node)
+            pending += node.values() if isinstance(node, dict) else node
+    return limit < 0
+
+
 def _is_table(mapping: dict[Any, Any]) -> bool:
     """Such as a grid world's transitions. It counts as one value, since going through its entries would be slow."""
-    return len(mapping) > _LARGEST_RECORD and not isinstance(next(iter(mapping)), str)
+    if len(mapping) <= _LARGEST_RECORD:
+        return False
+    if not isinstance(next(iter(mapping)), str):
+        return True
+    kinds = {item.dtype if isinstance(item, np.ndarray) else type(item) for item in mapping.values()}
+    size = sum(getattr(item, "nbytes", 1 << 10) for item in mapping.values())  # a data set by name
+    return len(kinds) == 1 and size > _LARGEST_COPY and not isinstance(next(iter(mapping.values())), dict)
 
 
 def _bytes_or_array(value: Any) -> Any:
@@ -155,3 +195,7 @@ def _are_alike(array: np.ndarray, value: Any) -> bool:
 
 def _checksum(data: Any) -> int:
     return zlib.crc32(data.ravel("K").view(np.uint8).data if isinstance(data, np.ndarray) else data)
+
+
+def _sample(data: Any) -> int:
+    return _checksum(data.flat[::1021] if isinstance(data, np.ndarray) else data)

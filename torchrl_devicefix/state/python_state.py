@@ -143,7 +143,7 @@ def new_stream(state: Any) -> Any:
 def is_plain(value: Any) -> bool:
     if type(value) in _SCALARS:
         return True
-    if type(value) is np.ndarray:
+    if type(value) is np.ndarray or isinstance(value, np.number | np.bool_):
         return value.dtype.kind in codec.ARRAY_KINDS
     if codec.is_tensor(value):
         return value.is_cpu and not value.requires_grad and not value.is_sparse

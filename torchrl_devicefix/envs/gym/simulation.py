@@ -27,7 +27,7 @@ class Simulation:
 
     def __init__(self, env: Any, keeper: object) -> None:
         self._env, self._keeper = env, keeper
-        self._ledger = Ledger(keeper, lambda: self._contents().settings())
+        self._ledger = Ledger(keeper, lambda: self._contents().settings(), lambda: self._contents().objects)
 
     def note(self, event: str) -> None:
         """Call this method of every ledger."""
@@ -62,7 +62,7 @@ class Simulation:
                 self._restore_episode(saved, contents)
             else:
                 progress = _of_wrappers(saved, contents)
-                values = self._ledger.settings_with(progress, RunCode(contents.objects))["python"]
+                values = self._ledger.settings_with(progress, RunCode(contents.objects), in_part=True)["python"]
                 contents.write_attributes({path: values[path] for path in _wrapper_paths(saved, contents)})
             if with_streams:
                 contents.write_streams(saved["streams"])
@@ -130,7 +130,8 @@ def _wrapper_paths(saved: Mapping[str, Any], contents: Contents) -> set[str]:
 
 
 def _of_wrappers(saved: Mapping[str, Any], contents: Contents) -> changes.Change:
-    return changes.with_part(_within(saved["changes"], _wrapper_paths(saved, contents)), ("models",), None)
+    attributes = changes.entries(_within(saved["changes"], _wrapper_paths(saved, contents))).get("python")
+    return changes.with_part(None, ("python",), attributes)
 
 
 def _within(progress: changes.Change, paths: set[str]) -> changes.Change:
