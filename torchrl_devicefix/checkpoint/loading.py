@@ -6,12 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torchrl.checkpoint import Checkpoint, GlobalRNGState, StateDictCheckpointAdapter, _checkpoint
+from torchrl.checkpoint import Checkpoint, StateDictCheckpointAdapter, _checkpoint
 
-from torchrl_devicefix.state.components import guard, guard_contents
-from torchrl_devicefix.state.files import check_complete
-from torchrl_devicefix.state.streams import bookmark
-from torchrl_devicefix.state.transaction import on_failure, transaction
+from torchrl_devicefix.state.checkpoints import prepare_load
+from torchrl_devicefix.state.host_copies import named, usable
+from torchrl_devicefix.state.transaction import transaction
 from torchrl_devicefix.swap import Fix, Upstream, fix, fix_function
 
 FIX = Fix(
@@ -26,16 +25,8 @@ class _Loading(Checkpoint):
     def load(self, upstream: Upstream, path: str | Path, **options: Any) -> Any:
         if (options.get("strict") or self.strict) != "error":  # the caller wants whatever can be loaded
             return upstream(path, **options)
-        chosen = self._selection(options.get("components"))
-        check_complete(path, chosen)
         with transaction():
-            for name in chosen:
-                if isinstance(component := self.components[name], GlobalRNGState):
-                    on_failure(bookmark())
-                elif isinstance(component, dict | list):
-                    guard_contents(component)
-                else:
-                    guard(component)
+            prepare_load(self, path, self._selection(options.get("components")))
             return upstream(path, **options)
 
 
@@ -58,8 +49,4 @@ def _storage_on_the_host_if_need_be(storage: Any, saved_device: str) -> Any:
 
 
 def _is_here(device: str) -> bool:
-    try:
-        torch.empty(1, device=device)
-    except (RuntimeError, AssertionError, ImportError):  # each backend has its own way to say that it is missing
-        return False
-    return True
+    return device == "meta" or str(usable(named(device))) == device

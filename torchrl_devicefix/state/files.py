@@ -77,8 +77,8 @@ def check_complete(path: str | Path, components: Collection[str] | None = None) 
     for index in (index for folder in folders for index in folder.rglob("meta.json")):
         try:
             entries = json.loads(index.read_text())
-        except ValueError as error:
-            raise CheckpointError(f"The checkpoint is truncated or damaged: {index} is not JSON.") from error
+        except ValueError:  # a user's own file, or one that tensordict will refuse
+            continue
         for name, entry in entries.items() if isinstance(entries, dict) else ():
             file = index.parent / f"{name}.memmap"
             if file.is_file() and file.stat().st_size < (size := _bytes_of(entry)):

@@ -12,7 +12,8 @@ from torchrl.trainers import trainers
 from torchrl.trainers.algorithms.offline_to_online import OfflineToOnlineReplayBufferHook
 
 from torchrl_devicefix.state import envelope
-from torchrl_devicefix.state.components import YES, guard
+from torchrl_devicefix.state.checkpoints import guard_component
+from torchrl_devicefix.state.components import YES, guard, guard_attributes
 from torchrl_devicefix.state.transaction import transaction
 
 _BUFFER_HOOKS = (trainers.ReplayBufferTrainer, OfflineToOnlineReplayBufferHook)
@@ -37,6 +38,13 @@ def behind(hook: Any) -> Any:
         return hook.target_params_updater
     hands_on = any(getattr(type(hook), "state_dict", None) is kind.state_dict for kind in _BUFFER_HOOKS)
     return hook.replay_buffer if hands_on and is_stateful(hook.replay_buffer) else hook
+
+
+def guard_in_trainer(component: Any) -> None:
+    if hasattr(type(component), "get_collector"):  # it wraps a collector, which undoes its own load
+        guard_attributes(component, "seed", "collector")
+    else:
+        guard_component(behind(component))
 
 
 def buffer_of(hook: Any) -> Any:

@@ -15,14 +15,15 @@ from torchrl.checkpoint import Checkpoint, CheckpointError
 from torchrl.modules import RandomPolicy
 
 from torchrl_devicefix.devices.backends import out_of_tree_name
+from torchrl_devicefix.state.checkpoints import prepare_load
 from torchrl_devicefix.state.envelope import KEY
 from torchrl_devicefix.state.files import check_complete, settle, staged
 from torchrl_devicefix.state.host_copies import copy_state, without_devices
 from torchrl_devicefix.state.transaction import on_success, transaction
 from torchrl_devicefix.swap import Fix, Upstream, fix
 from torchrl_devicefix.swap.steering import shadowed
+from torchrl_devicefix.trainers.hooks import guard_in_trainer
 from torchrl_devicefix.trainers.progress import Progress
-from torchrl_devicefix.trainers.rollback import guard_all
 
 FIX = Fix(
     "trainers.resume",
@@ -60,7 +61,8 @@ class TrainerResume(trainers.Trainer):
         parts = Progress(self, legacy=True).parts().values()
         components = [self.loss_module, self._checkpoint_optimizer(), self._checkpoint_state, *modules, *parts]
         with transaction(), _with_progress(self):
-            guard_all([*components, self.collector])
+            for component in (*components, self.collector):
+                guard_in_trainer(component)
             upstream({KEY: {}, **state_dict})
         _catch_up(self)
 
@@ -88,9 +90,8 @@ class TrainerResume(trainers.Trainer):
         checkpoint = self._sync_checkpoint_components(self.checkpoint)
         if (kwargs.get("strict") or checkpoint.strict) != "error" or self.learner_backend != "local":
             return upstream(path, **kwargs)
-        check_complete(path, checkpoint.components)
         with transaction(), _weights_as_saved(self):
-            guard_all(checkpoint.components.values())
+            prepare_load(checkpoint, path, checkpoint.components, guard_in_trainer)
             return upstream(path, **kwargs)
 
 
