@@ -6,15 +6,17 @@ import io
 import itertools
 import os
 import runpy
+import signal
 import subprocess
 import sys
 from pathlib import Path
 from unittest import mock
 
 import torch
-from torchrl.collectors import distributed
+from torchrl.collectors import Evaluator, distributed
 
 from tests.cluster import workload
+from torchrl_devicefix.swap.switchboard import selection
 
 PORTS = itertools.count(20000, 10)
 ACTOR = {"num_cpus": 1}
@@ -139,6 +141,56 @@ def ray_load():
         while len(after) < 2:
             batch = next(batches)
             after.setdefault(int(batch["pid"].flatten()[0]), batch["observation"].tolist())
-        return [after[pid] == first[pid] for pid in first], len(set(map(str, after.values())))
+        return [after[pid] == first[pid] for pid in first], len(set(map(str, after.values()))), _failed_load(collector)
     finally:
         collector.shutdown()
+
+
+def _failed_load(collector):
+    """Load states of which the second does not fit, and return each worker's weight afterwards."""
+    states = collector.state_dict()
+    for state, size in zip(states, (1, 2), strict=True):
+        state["policy_state_dict"]["weight"] = torch.ones(size)
+    with contextlib.suppress(ValueError, RuntimeError):
+        collector.load_state_dict(states)
+    return [state["policy_state_dict"]["weight"].item() for state in collector.state_dict()]
+
+
+def ray_evaluator_state(folder):
+    """The returns after a save, and after its load."""
+    _start_ray()
+    env = functools.partial(workload.make_dumping_env, folder)
+    made = Evaluator(env, policy_factory=workload.Witness, backend="ray", num_gpus=0, max_steps=3)
+    try:
+        made.evaluate()
+        state, unbroken = made.state_dict(), made.evaluate()["eval/reward"]
+        made.load_state_dict(state)
+        made.trigger_eval(step=7)
+        return unbroken, made.wait(120)["eval/reward"]
+    finally:
+        made.shutdown()
+
+
+def exit_status():
+    """Of a script that ends with a live collector. A forked child ends as a script does, and needs no imports."""
+
+    def script():
+        torch.multiprocessing.set_start_method("spawn", force=True)
+        options = {"frames_per_batch": 4, "total_frames": 400, "launcher": "mp", "tcp_port": port}
+        alive.append(iter(distributed.DistributedCollector([workload.make_env], workload.Witness(), **options)))
+        next(alive[0])
+        os.write(writer, b"!")
+        sys.exit(3)
+
+    alive, port, (reader, writer) = [], next(PORTS), os.pipe()
+    child = torch.multiprocessing.get_context("fork").Process(target=lambda: (os.setsid(), script()))
+    child.start()
+    os.close(writer)
+    try:
+        assert os.read(reader, 1)
+        child.join(60 if selection() else 1)
+        return child.exitcode
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(child.pid, signal.SIGKILL)
+        child.join()

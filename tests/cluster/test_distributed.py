@@ -54,3 +54,8 @@ def test_a_job_that_dies_at_its_start_is_named(driver, tmp_path):
     (tmp_path / "submitit.py").write_text("raise SystemExit(1)")
     with pytest.raises(RuntimeError, match=r"rank 1 \(job \d+\) ended before it could answer"):
         driver("torch_collector", kind="DistributedSyncCollector", path=str(tmp_path))
+
+
+@pytest.mark.fixes("collectors.distributed_exit")
+def test_a_script_with_a_live_collector_exits_with_its_own_status(driver):
+    assert driver("exit_status") == 3

@@ -36,6 +36,13 @@ def test_the_example_collects_three_batches(driver):
 
 @pytest.mark.fixes("collectors.ray_loads", match="one worker is the saved run")
 def test_one_state_for_all_workers_resumes_one_of_them_at_the_next_batch(driver):
-    repeats, distinct = driver("ray_load")
+    repeats, distinct, after_a_failed_load = driver("ray_load")
     assert sorted(repeats) == [False, True], "one worker is the saved run"
     assert distinct == 2
+    assert after_a_failed_load == [0.25, 0.25]
+
+
+def test_an_evaluator_saves_its_actors_env_and_dumps_its_videos(driver, tmp_path):
+    unbroken, resumed = driver("ray_evaluator_state", folder=tmp_path)
+    assert resumed == unbroken
+    assert {file.name for file in tmp_path.iterdir()} == {"video0", "video1", "video7"}

@@ -5,13 +5,28 @@ import os
 import torch
 from tensordict.nn import TensorDictModuleBase
 from torchrl.data import OneHot
-from torchrl.envs import CatFrames, CatTensors, Compose, DMControlEnv, DoubleToFloat, TransformedEnv
+from torchrl.envs import CatFrames, CatTensors, Compose, DMControlEnv, DoubleToFloat, Transform, TransformedEnv
 from torchrl.modules import EGreedyModule
 
 
 def make_env():
     stack = Compose(CatTensors(out_key="observation"), DoubleToFloat(), CatFrames(3, dim=-1, in_keys=["observation"]))
     return TransformedEnv(DMControlEnv("cartpole", "swingup"), stack)
+
+
+class Dumping(Transform):
+    def __init__(self, folder):
+        super().__init__()
+        self.folder = folder
+
+    def dump(self, step=None):
+        (self.folder / f"video{step}").touch()
+
+
+def make_dumping_env(folder):
+    env = make_env().append_transform(Dumping(folder))
+    env.base_env._env.render = lambda: None  # Ray's evaluation renders each step
+    return env
 
 
 def anneals():

@@ -81,3 +81,14 @@ def test_workers_get_the_weights_of_a_policy_that_has_moved(accelerator):
         torch.nn.init.constant_(policy.to(accelerator).module.bias, 0.5)
         collector.update_policy_weights_()
         assert (collector.next()["action"] == 0.5).all()
+
+
+def test_the_fast_loop_follows_the_policy_when_it_is_switched_on_later(accelerator):
+    torchrl_devicefix.unpatch()
+    torchrl_devicefix.patch(skip="collectors.fast_rollout")
+    torchrl_devicefix.patch()
+    try:
+        torch.testing.assert_close(batches(["cpu", accelerator, "cpu", torch.float64]), batches(["cpu"] * 4))
+    finally:
+        torchrl_devicefix.unpatch()  # so that the next test gets the usual order
+        torchrl_devicefix.patch()

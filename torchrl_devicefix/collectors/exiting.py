@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import time
-import weakref
 from collections.abc import Callable
-from multiprocessing.util import Finalize
 from typing import Any, cast
 
 from torchrl.collectors import AsyncBatchedCollector, Collector, MultiCollector
@@ -14,6 +12,7 @@ from torchrl.envs import ParallelEnv
 from torchrl.envs.async_envs import ProcessorAsyncEnvPool
 
 from torchrl_devicefix.swap import Fix, Upstream, fix_function
+from torchrl_devicefix.workers.exits import COLLECTORS, ENVS, GRACE_SECONDS, at_exit
 from torchrl_devicefix.workers.interruption import collecting_thread
 from torchrl_devicefix.workers.nesting import batched_base
 
@@ -22,26 +21,10 @@ FIX = Fix(
     "A script that ends or raises with a live multi-process collector, ParallelEnv or AsyncEnvPool hangs.",
     remedy="Their workers are shut down, and the script exits with its own status.",
 )
-_GRACE_SECONDS = 5.0
-# The higher goes first. multiprocessing closes its queues at 10.
-_COLLECTORS, _ENVS = 200, 100
-_registered: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-
-
-def _at_exit(owner: Any, end: Callable[[Any], object], priority: int) -> None:
-    """Unlike ``atexit``, this runs just before the wait, also in a child process, and only in the owner's process."""
-    if _registered.get(id(owner)) is not owner:
-        _registered[id(owner)] = owner
-        Finalize(owner, _end_if_alive, (weakref.ref(owner), end), exitpriority=priority)
-
-
-def _end_if_alive(reference: weakref.ref[Any], end: Callable[[Any], object]) -> None:
-    if (owner := reference()) is not None:
-        end(owner)
 
 
 def _shut_down(collector: Any) -> None:
-    collector.shutdown(timeout=_GRACE_SECONDS, raise_on_error=False)
+    collector.shutdown(timeout=GRACE_SECONDS, raise_on_error=False)
 
 
 def _stop_thread(collector: Any) -> None:
@@ -49,7 +32,7 @@ def _stop_thread(collector: Any) -> None:
     thread = None if collector.closed else collecting_thread(collector)
     if thread is not None and isinstance(batched_base(collector.env), ParallelEnv):
         collector._stop = True
-        thread.join(_GRACE_SECONDS)
+        thread.join(GRACE_SECONDS)
 
 
 def _end_workers(env: Any) -> None:
@@ -58,7 +41,7 @@ def _end_workers(env: Any) -> None:
     for channel in env.parent_channels if workers else ():
         with contextlib.suppress(OSError):
             channel.send(("close", None))
-    deadline = time.monotonic() + _GRACE_SECONDS
+    deadline = time.monotonic() + GRACE_SECONDS
     for worker in workers:
         worker.join(max(0.0, deadline - time.monotonic()))
     env._terminate_and_join_workers(workers, timeout=1.0)
@@ -76,14 +59,14 @@ def _ends_at_exit(cls: type, starter: str, end: Callable[[Any], object], priorit
         try:
             return upstream()
         finally:  # a start that fails may leave some of the workers running
-            _at_exit(owner, end, priority)
+            at_exit(owner, end, priority)
             # One that is left to the interpreter's last collection starts a thread there, and waits for it for ever.
             for scheme in (vars(owner).get("_weight_sync_schemes") or {}).values():
-                _at_exit(scheme, type(scheme).shutdown, _ENVS)
+                at_exit(scheme, type(scheme).shutdown, ENVS)
 
 
-_ends_at_exit(MultiCollector, "_run_processes", _shut_down, _COLLECTORS)
-_ends_at_exit(AsyncBatchedCollector, "_ensure_started", _shut_down, _COLLECTORS)
-_ends_at_exit(Collector, "start", _stop_thread, _COLLECTORS)
-_ends_at_exit(ParallelEnv, "_start_workers", _end_workers, _ENVS)
-_ends_at_exit(ProcessorAsyncEnvPool, "_setup", _end_pool, _ENVS)
+_ends_at_exit(MultiCollector, "_run_processes", _shut_down, COLLECTORS)
+_ends_at_exit(AsyncBatchedCollector, "_ensure_started", _shut_down, COLLECTORS)
+_ends_at_exit(Collector, "start", _stop_thread, COLLECTORS)
+_ends_at_exit(ParallelEnv, "_start_workers", _end_workers, ENVS)
+_ends_at_exit(ProcessorAsyncEnvPool, "_setup", _end_pool, ENVS)

@@ -41,7 +41,7 @@ class CollectorFastRollout(Collector):
         if not _ROLLOUT.holds(self):
             return upstream()
         finish_loading(self)
-        with torch.no_grad():
+        with getattr(self, "_following_policy", contextlib.nullcontext)(), torch.no_grad():
             if self.pre_collect_hook is not None:
                 self.pre_collect_hook()
             if self.reset_at_each_iter:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -42,8 +42,11 @@ class MultiCollectorResume(MultiCollector):
             state = _state_while_paused(self, upstream) if paused else upstream()
         finally:
             restart_workers(self, keep_batch=True)
-        record = copy_state(save_parts(_parts(self, with_episodes=True)))
-        envelope.add_record(state, record, "The main process's policy is left out of the collector's state")
+        envelope.add_record(
+            state,
+            lambda: copy_state(save_parts(_parts(self, with_episodes=True))),
+            "The main process's policy is left out of the collector's state",
+        )
         return state
 
     @fix(FIX)
@@ -73,6 +76,11 @@ class MultiCollectorResume(MultiCollector):
             load_parts(_parts(self, with_episodes=all(exact for exact, _ in outcomes)), record)
             setattr(self, IS_ANOTHER_RUN, all(another for _, another in outcomes))
             on_success(restart_workers, self, False)
+
+    @fix(FIX)
+    def reset(self, upstream: Upstream, reset_idx: Sequence[bool] | None = None) -> None:
+        pending_trajectories.forget(self)  # as upstream drops those that it holds
+        upstream(reset_idx)
 
 
 class MultiSyncCollectorResume(MultiSyncCollector):

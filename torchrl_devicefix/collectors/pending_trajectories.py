@@ -33,6 +33,10 @@ class PendingTrajectories:
         vars(self.collector)[_LOADED] = saved
 
 
+def holds_any(collector: Any) -> bool:
+    return _LOADED in vars(collector) or any(vars(collector).get("_traj_assembly", ()))
+
+
 def forget(collector: Any) -> None:
     guard_attributes(collector, _LOADED)
     vars(collector).pop(_LOADED, None)

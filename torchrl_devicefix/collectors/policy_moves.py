@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +13,7 @@ from torchrl.collectors import Collector
 
 from torchrl_devicefix.collectors.devices import place_buffer_entries
 from torchrl_devicefix.devices.location import spec_devices, weights_device
-from torchrl_devicefix.swap import Fix, Upstream, fix
+from torchrl_devicefix.swap import Fix, Upstream, adds, fix
 from torchrl_devicefix.swap.steering import shadowed
 
 FIX = Fix(
@@ -33,17 +34,26 @@ class CollectorPolicyMoves(Collector):
 
     @fix(FIX)
     def rollout(self: Any, upstream: Upstream) -> TensorDictBase:
-        weight = _first_weight(self)
-        if weight is None:
+        with _following_policy(self):
             return upstream()
-        if vars(self).setdefault(_DEVICE, weight.device) != weight.device:
-            _follow(self)
-        env_dtype = vars(self).setdefault(_DTYPE, weight.dtype)
-        if env_dtype == weight.dtype:
-            return upstream()
-        policy = functools.partial(_run_in, self._wrapped_policy, env_dtype, weight.dtype)
-        with shadowed(self, _wrapped_policy_maybe_compiled=policy):
-            return upstream()
+
+    @adds(FIX)
+    def _following_policy(self) -> contextlib.AbstractContextManager[None]:
+        """For a loop that stands in for ``rollout``, and may have been mounted over it."""
+        return _following_policy(self)
+
+
+def _following_policy(collector: Any) -> contextlib.AbstractContextManager[None]:
+    own, weight = vars(collector), _first_weight(collector)
+    if weight is None:
+        return contextlib.nullcontext()
+    if own.setdefault(_DEVICE, weight.device) != weight.device:
+        _follow(collector)
+    env_dtype = own.setdefault(_DTYPE, weight.dtype)
+    if env_dtype == weight.dtype or getattr(own.get("_wrapped_policy_maybe_compiled"), "func", None) is _run_in:
+        return contextlib.nullcontext()
+    policy = functools.partial(_run_in, collector._wrapped_policy, env_dtype, weight.dtype)
+    return shadowed(collector, _wrapped_policy_maybe_compiled=policy)
 
 
 def _first_weight(collector: Any) -> torch.Tensor | None:

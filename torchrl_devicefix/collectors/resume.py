@@ -49,8 +49,11 @@ class CollectorResume(Collector):
             state["env_state_dict"] = at_close["state_dict"]
         state["env_state_dict"] = copy_state(state["env_state_dict"], device=None)  # steps change frames in place
         if collecting_thread(self) is None:
-            record = _record(self, at_close["snapshot"] if at_close else snapshot_env(self.env))
-            envelope.add_record(state, record, "The running episode is left out of the collector's state")
+            envelope.add_record(
+                state,
+                lambda: _record(self, at_close["snapshot"] if at_close else snapshot_env(self.env)),
+                "The running episode is left out of the collector's state",
+            )
         return state
 
     @fix(FIX)

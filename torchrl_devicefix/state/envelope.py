@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import warnings
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -66,12 +66,12 @@ def unseal(entry: Any, owner: str) -> dict[str, Any]:
         raise ValueError(f"The {owner}'s state is truncated or damaged: {error}.") from error
 
 
-def add_record(state: dict[str, Any], record: Mapping[str, Any], lost: str) -> None:
+def add_record(state: dict[str, Any], record: Callable[[], Mapping[str, Any]], lost: str) -> None:
     """Our additions never break a save. ``lost`` says what the user does without, if the record cannot be held."""
     try:
-        state[KEY] = seal(record)
-    except (codec.NotPlainError, ValueError) as error:
-        warnings.warn(f"{lost}, because {error}.", stacklevel=4)
+        state[KEY] = seal(record())
+    except Exception as error:
+        warnings.warn(f"{lost}, because {str(error).strip() or repr(error)}.", stacklevel=4)
 
 
 def read_record(state: Any, owner: str, *required: str) -> dict[str, Any] | None:

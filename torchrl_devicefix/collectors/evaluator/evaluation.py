@@ -13,8 +13,9 @@ from torchrl.collectors import Evaluator
 from torchrl.collectors._evaluator import _RayEvalBackend, _ThreadEvalBackend
 from torchrl.envs import EnvBase
 
+from torchrl_devicefix.collectors.evaluator import ray_backend
 from torchrl_devicefix.collectors.evaluator.session import Request, Session, session_of
-from torchrl_devicefix.collectors.evaluator.worker import dump_in_worker, give_to_actor
+from torchrl_devicefix.collectors.evaluator.worker import dump_in_worker
 from torchrl_devicefix.evaluation.rollouts import roll_out
 from torchrl_devicefix.evaluation.statistics import has_named_source, is_in_trainer, read_statistics
 from torchrl_devicefix.evaluation.videos import dump_videos
@@ -43,7 +44,8 @@ class _Evaluator(Evaluator):
     @fix(FIX)
     def _prepare_weights_dict(self, upstream: Upstream, weights: Any, weights_dict: Any) -> dict[str, Any] | None:
         if not isinstance(self._backend, _ThreadEvalBackend):
-            _send_statistics_to_ray(self)
+            if isinstance(self._backend, _RayEvalBackend):
+                ray_backend.prepare(self)
             return upstream(weights, weights_dict)
         session, request = session_of(self._backend), Request(upstream(weights, weights_dict))
         request.is_in_trainer = is_in_trainer(self)
@@ -53,24 +55,22 @@ class _Evaluator(Evaluator):
         return request
 
     @fix(FIX)
+    def _finalize(self, upstream: Upstream, raw: dict[str, Any]) -> dict[str, Any]:
+        if isinstance(self._backend, _RayEvalBackend):
+            ray_backend.finish(self._backend, raw.get("_step"), self._dump_video)
+        return upstream(raw)
+
+    @fix(FIX)
     def trigger_eval(self, upstream: Upstream, weights: Any = None, step: int | None = None, **kwargs: Any) -> bool:
         if self._busy_policy == "skip" and self.pending:  # without asking training for its statistics
             self._next_step(step)
             return False
         accepted = upstream(weights, step, **kwargs)
         if accepted and isinstance(self._backend, _ThreadEvalBackend):
-            _wait_if_exposed(self, session_of(self._backend))
+            session = session_of(self._backend)
+            session.accepted = session.latest
+            _wait_if_exposed(self, session)
         return accepted
-
-
-def _send_statistics_to_ray(evaluator: Any) -> None:
-    backend = evaluator._backend
-    if not isinstance(backend, _RayEvalBackend) or not vars(backend).get("_takes_statistics", True):
-        return
-    if (statistics := read_statistics(evaluator)) is not None:
-        import ray
-
-        backend._takes_statistics = ray.get(backend._worker._actor.__ray_call__.remote(give_to_actor, statistics))
 
 
 def _wait_if_exposed(evaluator: Any, session: Session) -> None:

@@ -15,15 +15,23 @@ from torchrl.envs import set_exploration_type
 from torchrl.envs.batched_envs import BatchedEnvBase
 from torchrl.weight_update import WeightStrategy
 
+from torchrl_devicefix.collectors import pending_trajectories
 from torchrl_devicefix.collectors.evaluator.environment import CollectorsEnv
 from torchrl_devicefix.collectors.evaluator.policy import GivenPolicy
 from torchrl_devicefix.collectors.evaluator.streams import Streams
-from torchrl_devicefix.collectors.evaluator.worker import WorkerCollector, give_to_worker
+from torchrl_devicefix.collectors.evaluator.worker import (
+    WorkerCollector,
+    give_to_worker,
+    restore_collector,
+    snapshot_collector,
+)
+from torchrl_devicefix.devices.backends import started_devices
 from torchrl_devicefix.devices.location import weights_device
 from torchrl_devicefix.evaluation.isolation import evaluating, evaluating_in_workers, warn_of_blank
 from torchrl_devicefix.evaluation.progress import progress_of
 from torchrl_devicefix.evaluation.rollouts import module_behind
 from torchrl_devicefix.evaluation.statistics import Statistics, give_statistics
+from torchrl_devicefix.state.env_snapshot import Snapshot, restore_env, snapshot_env
 from torchrl_devicefix.state.streams import read_streams
 from torchrl_devicefix.swap.steering import shadowed
 from torchrl_devicefix.workers.calls import call_in_workers
@@ -35,7 +43,7 @@ class Request(dict[str, Any]):
     def __init__(self, weights: dict[str, Any] | None) -> None:
         super().__init__(weights or {})
         self.statistics: Statistics | None = None
-        self.streams = read_streams(())
+        self.streams = read_streams(started_devices())
         self.is_in_trainer = False
         self.done = threading.Event()
 
@@ -51,6 +59,7 @@ class Session:
         self.takes_statistics = True  # until the env is known
         self.owns_env = False
         self.latest: Request | None = None
+        self.accepted: Request | None = None  # the last one that was left to the background
         self.collectors_env: CollectorsEnv | None = None
         self._streams = Streams()
         self._request = Request(None)
@@ -61,6 +70,8 @@ class Session:
         self.latest = request
         if self.policy is None:
             return
+        # Upstream is not pending between taking a request from its queue and starting on it.
+        is_idle = is_idle and (self.accepted is None or self.accepted.done.is_set())
         if is_idle and self.lock.acquire(blocking=False):
             try:
                 self.policy.follow()
@@ -106,13 +117,12 @@ class Session:
         """Then hold everything until the evaluation ends. The weights may bring a normaliser its statistics."""
         collector = backend._collector
         if backend._use_multi_collector:
+            goes_on = self._resume_worker(backend) or "_traj_assembly" in vars(collector)
             (self.takes_statistics,) = call_in_workers(collector, give_to_worker, [(self._request.statistics,)])
             load()
             blank = self._holds.enter_context(evaluating_in_workers(collector))
             has_new_statistics = self.takes_statistics and self._request.statistics is not None
-            if (left := vars(collector).get("_traj_assembly")) and (
-                has_new_statistics or (self._request and any(left))
-            ):
+            if goes_on and (has_new_statistics or (self._request and pending_trajectories.holds_any(collector))):
                 collector.reset()  # it works in whole batches, and what is left of the last is not the new policy's
             return warn_of_blank(blank)
         env, policies = backend._env, [module_behind(backend._policy)]
@@ -128,10 +138,19 @@ class Session:
         return warn_of_blank(self._holds.enter_context(evaluating(*policies, env)))
 
     def _resume(self, backend: Any, env: Any) -> None:
-        progress = progress_of(backend)
-        if progress.resume(env):  # with the statistics that its workers had then
+        if (snapshot := progress_of(backend).take_due()) is not None:
+            restore_env(env, snapshot)  # with the statistics that its workers had then
             give_statistics(backend._env, self._request.statistics)
-        self._holds.push(lambda error, *_: progress.note(env) if error is None else None)
+        self._note_at_end(backend, functools.partial(snapshot_env, env))
+
+    def _resume_worker(self, backend: Any) -> bool:
+        """Say whether the saved episodes go on."""
+        snapshot = progress_of(backend).take_due()
+        self._note_at_end(backend, functools.partial(snapshot_collector, backend._collector))
+        return snapshot is not None and restore_collector(backend._collector, snapshot)
+
+    def _note_at_end(self, backend: Any, take: Callable[[], Snapshot]) -> None:
+        self._holds.push(lambda error, *_: progress_of(backend).note(take) if error is None else None)
 
     def _set_up(self, backend: Any) -> None:
         factory = backend._policy_factory

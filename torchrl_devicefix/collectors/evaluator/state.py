@@ -13,7 +13,7 @@ from torchrl_devicefix.swap import Fix, Upstream, fix
 FIX = Fix(
     "evaluator.state",
     "A resumed Evaluator repeats its first episodes.",
-    remedy="With the thread backend, it goes on with the episodes that the unbroken run would have.",
+    remedy="It goes on with the episodes that the unbroken run would have.",
 )
 
 

@@ -13,7 +13,6 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from torchrl_devicefix.devices.backends import CPU
 from torchrl_devicefix.state.streams import process_state_kept, read_streams, set_streams
 
 _DRAWING = {
@@ -45,17 +44,18 @@ class Streams:
 
     @contextmanager
     def beside_training(self, now: dict[str, Any]) -> Iterator[None]:
-        """For one in a thread, which cannot rewind. It draws on the host from a generator that starts at ``now``."""
-        generator = torch.Generator().set_state(first := (now | self._continued(now))["cpu"])
+        """For one in a thread, which cannot rewind. torch draws from generators that start at ``now``."""
+        first = now | self._continued(now)
+        generators = {name: torch.Generator(name).set_state(first[name]) for name in now if _has_generators(name)}
         threads = torch.get_num_threads()
         try:
-            with _DrawingFrom(generator) if self._draws_in_background else nullcontext():  # it slows every torch call
+            with _DrawingFrom(generators) if self._draws_in_background else nullcontext():  # it slows every torch call
                 yield
         finally:
             if torch.get_num_threads() != threads:  # starting workers lowers it
                 torch.set_num_threads(threads)
-        self._start, self._end = now, {"cpu": generator.get_state()}
-        self._draws_in_background = not torch.equal(first, self._end["cpu"])
+        self._start, self._end = now, {name: generator.get_state() for name, generator in generators.items()}
+        self._draws_in_background = any(not torch.equal(first[name], end) for name, end in self._end.items())
 
     def _continued(self, now: dict[str, Any]) -> dict[str, Any]:
         if torch.equal(now["cpu"], torch.Generator().manual_seed(torch.initial_seed()).get_state()):
@@ -67,19 +67,20 @@ class Streams:
 class _DrawingFrom(TorchFunctionMode):
     """torch keeps its modes for each thread, and its default generators for the whole process."""
 
-    def __init__(self, generator: torch.Generator) -> None:
+    def __init__(self, generators: dict[str, torch.Generator]) -> None:
         super().__init__()
-        self.generator, self.owner = generator, _owner()
+        self.generators, self.owner = generators, _owner()
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         draws = not torch.compiler.is_compiling() and (func in _DRAWING or func in _LIKE)
-        if not draws or self.owner != _owner() or not _needs_one(args, kwargs):
+        generator = self.generators.get(_default_stream(args, kwargs)) if draws and self.owner == _owner() else None
+        if generator is None:
             return func(*args, **kwargs)
         if func in _DRAWING:
-            return func(*args, **{**kwargs, "generator": self.generator})
+            return func(*args, **{**kwargs, "generator": generator})
         drawn = torch.empty_like(*args, **kwargs)
-        _LIKE[func](drawn.detach(), generator=self.generator)
+        _LIKE[func](drawn.detach(), generator=generator)
         return drawn
 
 
@@ -88,14 +89,24 @@ def _owner() -> tuple[int, int]:
     return os.getpid(), torch.initial_seed()
 
 
-def _needs_one(args: Any, kwargs: dict[str, Any]) -> bool:
-    """Whether the call draws from the host's default generator."""
-    if args and isinstance(args[0], TensorDictBase):
+def _has_generators(device: str) -> bool:
+    """A backend may have a default stream, and no way to make another."""
+    try:
+        torch.Generator(device)
+    except RuntimeError:
         return False
+    return True
+
+
+def _default_stream(args: Any, kwargs: dict[str, Any]) -> str:
+    """The device whose default generator the call draws from, if it does."""
     values = [*args, *kwargs.values()]
+    if (args and isinstance(args[0], TensorDictBase)) or any(isinstance(value, torch.Generator) for value in values):
+        return ""
     tensors = [value.device for value in values if isinstance(value, Tensor)]
-    device = kwargs.get("device") or (tensors[0] if tensors else torch.get_default_device())
-    return torch.device(device).type == CPU.type and not any(isinstance(value, torch.Generator) for value in values)
+    if kwargs.get("device") is None and tensors:
+        return str(tensors[0])
+    return str(torch.empty(0, device=kwargs.get("device")).device)  # with its index
 
 
 def _bytes(state: Any) -> bytes:

@@ -2,16 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
+import warnings
 from typing import Any
 
 from torchrl.collectors import Collector
-from torchrl.envs import EnvBase
+from torchrl.envs import EnvBase, VecNorm, VecNormV2
 
+from torchrl_devicefix.collectors.pending_trajectories import PendingTrajectories, forget
+from torchrl_devicefix.collectors.resume import is_mid_episode
 from torchrl_devicefix.evaluation.isolation import evaluating
 from torchrl_devicefix.evaluation.rollouts import missing_for_memory
 from torchrl_devicefix.evaluation.statistics import Statistics, give_statistics
 from torchrl_devicefix.evaluation.videos import dump_videos
+from torchrl_devicefix.state.components import load_parts
+from torchrl_devicefix.state.env_snapshot import Snapshot
+from torchrl_devicefix.state.host_copies import copy_state
 from torchrl_devicefix.state.statistics.borrowing import BORROWED
+from torchrl_devicefix.state.transaction import transaction
+from torchrl_devicefix.state.worker_loads import load_in_workers
+from torchrl_devicefix.swap.steering import shadowed
+from torchrl_devicefix.workers.calls import call_in_workers
 
 
 class WorkerCollector(Collector):
@@ -49,9 +60,36 @@ def give_to_worker(worker: Any, statistics: Statistics | None) -> bool:
     return give_statistics(worker.env, statistics)
 
 
-def give_to_actor(actor: Any, statistics: Statistics) -> bool:
-    return give_statistics(actor._runtime.env, statistics)
-
-
 def dump_in_worker(worker: Any, step: int | None) -> None:
     dump_videos(worker.env, step=step)
+
+
+def snapshot_collector(collector: Any) -> Snapshot:
+    (state,) = call_in_workers(collector, _save_in_worker)
+    return {"collector": state, "trajectories": PendingTrajectories(collector).state_dict()}
+
+
+def restore_collector(collector: Any, snapshot: Snapshot) -> bool:
+    """Say whether the saved episodes go on."""
+    with transaction():
+        (goes_on,) = load_in_workers(collector, _load_in_worker, [(snapshot["collector"],)])
+        collector._flush_trajectory_assembly()
+        forget(collector)
+        load_parts({"trajectories": PendingTrajectories(collector)} if goes_on else {}, snapshot)
+    return goes_on
+
+
+def _save_in_worker(worker: Any) -> dict[str, Any]:
+    with warnings.catch_warnings():  # nobody has asked for a save yet
+        warnings.simplefilter("ignore")
+        state = worker.state_dict()
+    return copy_state({key: value for key, value in state.items() if key != "policy_state_dict"})
+
+
+def _load_in_worker(worker: Any, state: dict[str, Any]) -> bool:
+    with contextlib.ExitStack() as stack:
+        for module in worker.env.modules():
+            if isinstance(module, VecNorm | VecNormV2):  # they are frozen, and training may share them
+                stack.enter_context(shadowed(module, _load_from_state_dict=lambda *_, **__: None))
+        worker.load_state_dict(state, strict=False)
+    return is_mid_episode(worker)

@@ -76,7 +76,9 @@ def close_environment(recorder: LogValidationReward) -> None:
         try:
             if sys.exc_info()[0] is None:  # for evaluations after training, when the collector is gone
                 copy_statistics(recorder)
-            _closed[env] = None if batched is None else snapshot_env(batched, whole=True)
+            _closed[env] = None
+            with suppress(Exception):  # an env that cannot be saved can still be closed
+                _closed[env] = None if batched is None else snapshot_env(batched, whole=True)
         finally:
             env.close()
 

@@ -30,8 +30,11 @@ class RecorderState(LogValidationReward):
     def state_dict(self, upstream: Upstream) -> dict[str, Any]:
         with opened(self) as env:
             state = upstream()
-            record = {"env": snapshot_env(env), "borrowed": vars(env).get(BORROWED, [])}
-            envelope.add_record(state, record, "The evaluation env is saved only as stock saves it")
+            envelope.add_record(
+                state,
+                lambda: {"env": snapshot_env(env), "borrowed": vars(env).get(BORROWED, [])},
+                "The evaluation env is saved only as stock saves it",
+            )
         return state
 
     @fix(FIX)
