@@ -71,3 +71,15 @@ def test_a_worker_goes_on_with_its_python_and_numpy_streams(forked):
         assert torch.equal(collector.next()["action"], expected)
     finally:
         collector.shutdown()
+
+
+@pytest.mark.fixes("collectors.placement")
+def test_what_a_function_carries_besides_tensors_survives_a_policy_device():
+    seen = []
+
+    def policy(data):
+        seen.append(data.get("plan", None))
+        return data.set("plan", MetaData("left")).set("action", torch.zeros(1))
+
+    Collector(GymEnv("Pendulum-v1"), policy, frames_per_batch=2, trust_policy=True, policy_device="cpu").next()
+    assert getattr(seen[-1], "data", None) == "left"

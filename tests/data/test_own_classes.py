@@ -137,3 +137,25 @@ def test_an_entry_that_refuses_to_be_pickled_has_a_state_dict():
     buffer.add({"lock": (lock := multiprocessing.Lock())})
     buffer.load_state_dict(buffer.state_dict())
     assert buffer.storage[0]["lock"] is lock
+
+
+@pytest.mark.fixes("buffers.state")
+def test_the_dump_of_a_store_finds_its_rows_on_the_loading_buffers_server(tmp_path, monkeypatch):
+    monkeypatch.setattr("torchrl.data.replay_buffers.storages.store._has_store", True)
+    monkeypatch.setattr("tensordict.store.TensorDictStore.from_store", lambda **asked: asked)
+    saved, new = (data.replay_buffers.StoreStorage(8, port=port) for port in (1, 2))
+    saved._storage, saved._len, saved.initialized = SimpleNamespace(_td_id="rows"), 3, True
+    saved.dumps(tmp_path)
+    new.loads(tmp_path)
+    assert len(new) == 3
+    assert (new._storage["td_id"], new._storage["port"]) == ("rows", 2)
+
+
+@pytest.mark.fixes("buffers.state")
+def test_entries_that_were_copied_into_a_plain_dict_load():
+    saved, used = (data.ReplayBuffer(storage=data.LazyTensorStorage(2)) for _ in range(2))
+    for value, buffer in enumerate((used, saved)):
+        buffer.add(TensorDict({"next": {"a": value}}))
+    state = saved.storage.state_dict()
+    used.storage.load_state_dict({**state, "_storage": dict(state["_storage"])})
+    assert used[:]["next", "a"].tolist() == [1]

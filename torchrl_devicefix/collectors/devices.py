@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from tensordict import LazyStackedTensorDict, TensorDictBase, unravel_key
+from tensordict.utils import is_non_tensor
 from torchrl.collectors import Collector
 from torchrl.envs.common import _do_nothing
 from torchrl.modules import RandomPolicy
@@ -94,8 +96,9 @@ class CollectorDevices(Collector):
 
     @fix(PLACEMENT)
     def _maybe_make_final_rollout(self, upstream: Upstream, make_rollout: bool) -> None:
-        upstream(make_rollout)
         declared = [unravel_key(key) for key in getattr(self._wrapped_policy_uncompiled, "out_keys", None) or ()]
+        with contextlib.nullcontext() if declared else _noting_non_tensors(self, declared):
+            upstream(make_rollout)
         self._policy_output_keys = list(dict.fromkeys([*self._policy_output_keys, *declared]))
         if make_rollout and self.storing_device is None:
             place_buffer_entries(self, self._final_rollout)
@@ -121,6 +124,20 @@ class CollectorDevices(Collector):
 def spreads_entries(collector: Any) -> bool:
     """Whether a batch has the policy's entries on one device and the env's on another."""
     return collector.storing_device is None and collector.policy_device not in (None, collector.env_device)
+
+
+def _noting_non_tensors(collector: Any, keys: list[Any]) -> contextlib.AbstractContextManager[None]:
+    """Upstream runs a policy that declares nothing to see what it writes, and overlooks all but tensors."""
+    policy = collector._wrapped_policy_uncompiled
+    if collector.compiled_policy or collector.cudagraphed_policy or getattr(policy, "spec", None) is not None:
+        return contextlib.nullcontext()
+
+    def run(inputs: TensorDictBase) -> TensorDictBase:
+        given, outputs = set(inputs.keys(True)), policy(inputs)
+        keys.extend(key for key in outputs.keys(True) if key not in given and is_non_tensor(outputs.get(key)))
+        return outputs
+
+    return shadowed(collector, _wrapped_policy_maybe_compiled=run)
 
 
 def _bring_specs_along(policy: torch.nn.Module, device: torch.device) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torchrl import data
 
-from torchrl_devicefix.data import held_back, prefetched, storage_files, variants, writers  # noqa: F401
+from torchrl_devicefix.data import held_back, prefetched, storage_files, stores, variants, writers  # noqa: F401
 from torchrl_devicefix.data.layout import STATE, held_rows_only, setting, within_buffer
 from torchrl_devicefix.data.members import members_of
 from torchrl_devicefix.devices.backends import is_accelerator

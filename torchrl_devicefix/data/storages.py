@@ -58,7 +58,7 @@ def _load_table_state(self: Any, upstream: Upstream, state_dict: Mapping[str, An
             return upstream(state_dict)
     if "_len" not in state_dict:
         return load_items(self, _items_of(state_dict))
-    table = _table_of(state_dict)
+    table = _table_of(state_dict, self.ndim)
     if table is not None and not tables.is_regular(table):
         return upstream(state_dict)
     return tables.load_table(self, table, state_dict["_len"])
@@ -158,7 +158,7 @@ def _in_order(storage: Any, items: list[Any], settled: bool = False) -> list[Any
     return items[layout.shift :] + items[: layout.shift]
 
 
-def _table_of(state: Mapping[str, Any]) -> Any:
+def _table_of(state: Mapping[str, Any], ndim: int = 1) -> Any:
     if KEY in state:
         table = plain.decode(envelope.checked(state[KEY], "storage", "table") or None)
         return _with_edits(table, state.get("_storage"))
@@ -167,7 +167,10 @@ def _table_of(state: Mapping[str, Any]) -> Any:
         return saved
     if not isinstance(saved, dict):
         raise TypeError(f"Objects of type {type(saved)} are not supported by a storage's load_state_dict.")
-    return TensorDict().load_state_dict(without_devices(saved), strict=False, assign=True) if saved else None
+    if not saved:
+        return None
+    table = TensorDict().load_state_dict(without_devices(saved), strict=False, assign=True)
+    return table if table.ndim else table.auto_batch_size_(ndim)  # a plain copy of the dict loses the batch size
 
 
 def _with_edits(table: Any, entries: Any) -> Any:

@@ -43,7 +43,7 @@ class Ledger:
     def __init__(self, env: object, read: Callable[[], dict[str, Any]], walk: Callable[[], Objects] = tuple) -> None:
         self._env, self._read, self._walk = env, read, walk
         if _BOOK not in vars(env):
-            written = functools.cache(lambda: set().union(*(user_code.written(type(obj)) for _, obj, _ in walk())))
+            written = functools.cache(lambda: set().union(*(user_code.written(obj.__class__) for _, obj, _ in walk())))
             baseline = changes.frozen(now := read(), is_written=lambda name: name in written())
             # Where each look would take seconds, all that changes from here on is progress.
             is_vast = changes.has_more_items(now, _MOST_WATCHED_ITEMS)
@@ -140,9 +140,9 @@ class Ledger:
         """For each object, what its constructor has drawn at random, and the constants that it has set beside that."""
         draws = {}
         for path, obj, _ in self._walk():
-            own, drawn = now["python"].get(path, {}), user_code.drawn(type(obj))
+            own, drawn = now["python"].get(path, {}), user_code.drawn(obj.__class__)
             if values := {name: own[name] for name in sorted(drawn & own.keys())}:
-                constants = sorted((user_code.constants(type(obj)) - drawn) & own.keys())
+                constants = sorted((user_code.constants(obj.__class__) - drawn) & own.keys())
                 draws[path] = values, {name: own[name] for name in constants if isinstance(own[name], _CONSTANT)}
         return draws
 
