@@ -141,7 +141,8 @@ def ray_load():
         while len(after) < 2:
             batch = next(batches)
             after.setdefault(int(batch["pid"].flatten()[0]), batch["observation"].tolist())
-        return [after[pid] == first[pid] for pid in first], len(set(map(str, after.values()))), _failed_load(collector)
+        weights = _failed_load(collector) if selection() else None  # on stock it kills the worker
+        return [after[pid] == first[pid] for pid in first], len(set(map(str, after.values()))), weights
     finally:
         collector.shutdown()
 
@@ -151,7 +152,7 @@ def _failed_load(collector):
     states = collector.state_dict()
     for state, size in zip(states, (1, 2), strict=True):
         state["policy_state_dict"]["weight"] = torch.ones(size)
-    with contextlib.suppress(ValueError, RuntimeError):
+    with contextlib.suppress(ValueError):
         collector.load_state_dict(states)
     return [state["policy_state_dict"]["weight"].item() for state in collector.state_dict()]
 

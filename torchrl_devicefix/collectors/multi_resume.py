@@ -10,11 +10,10 @@ import torch
 from tensordict import TensorDictBase
 from torchrl.collectors import MultiCollector, MultiSyncCollector
 
-from torchrl_devicefix.collectors import pending_trajectories
 from torchrl_devicefix.collectors.parts import DEFERRED_STREAMS, Streams, guard_counters
-from torchrl_devicefix.collectors.resume import COUNTERS, is_mid_episode
+from torchrl_devicefix.collectors.resume import COUNTERS
 from torchrl_devicefix.devices.backends import started_devices
-from torchrl_devicefix.state import envelope
+from torchrl_devicefix.state import envelope, pending_trajectories
 from torchrl_devicefix.state.components import YES, Stateful, guard, guard_attributes, load_parts, save_parts
 from torchrl_devicefix.state.host_copies import copy_state
 from torchrl_devicefix.state.seeds import IS_ANOTHER_RUN
@@ -129,4 +128,4 @@ def _save_worker(worker: Any) -> dict[str, Any]:
 def _load_worker(worker: Any, state: Mapping[str, Any]) -> tuple[bool, bool]:
     guard(worker)
     worker.load_state_dict({"env_state_dict": {}, **state})  # a worker's reply leaves out an empty dict
-    return IS_ANOTHER_RUN in vars(worker) and is_mid_episode(worker), vars(worker).get(IS_ANOTHER_RUN, False)
+    return IS_ANOTHER_RUN in vars(worker) and worker._resumes_mid_episode(), vars(worker).get(IS_ANOTHER_RUN, False)

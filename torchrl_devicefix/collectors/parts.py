@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from torchrl_devicefix.collectors.pending_trajectories import PendingTrajectories
 from torchrl_devicefix.devices.backends import CPU, devices_named, started_devices
 from torchrl_devicefix.state import streams
 from torchrl_devicefix.state.components import Stateful, guard, guard_attributes, guard_contents
 from torchrl_devicefix.state.host_copies import copy_state, decode_tensordict, encode_tensordict
+from torchrl_devicefix.state.pending_trajectories import PendingTrajectories
 from torchrl_devicefix.state.transaction import on_failure
 
 DEFERRED_STREAMS = "_streams_after_load"

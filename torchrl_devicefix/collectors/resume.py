@@ -12,9 +12,9 @@ from tensordict import TensorDictBase
 from torchrl.collectors import Collector
 from torchrl.envs import ParallelEnv, SerialEnv
 
-from torchrl_devicefix.collectors import parts, pending_trajectories
+from torchrl_devicefix.collectors import parts
 from torchrl_devicefix.collectors.mask_keys import mask_keys, with_masks_of
-from torchrl_devicefix.state import envelope
+from torchrl_devicefix.state import envelope, pending_trajectories
 from torchrl_devicefix.state.components import YES, guard, guard_attributes, load_parts, save_parts
 from torchrl_devicefix.state.env_snapshot import has_every_simulation, restore_env, snapshot_env
 from torchrl_devicefix.state.host_copies import copy_state
@@ -100,6 +100,11 @@ class CollectorResume(Collector):
                 self.__dict__[_AT_CLOSE] = at_close
         return upstream(numel)
 
+    @adds(FIX)
+    def _resumes_mid_episode(self) -> bool:
+        """After a load: whether the saved episodes go on."""
+        return vars(self).get(_NEEDS_RESET) is None
+
 
 def finish_loading(collector: Any) -> None:
     """Do what a load leaves to the next batch. A reset at load time would alter the loaded running statistics."""
@@ -111,11 +116,6 @@ def finish_loading(collector: Any) -> None:
         if collector._carrier_has_no_device:
             carrier.clear_device_()
         collector._carrier = carrier.update(collector._carrier.select("collector", strict=False))
-
-
-def is_mid_episode(collector: Any) -> bool:
-    """After a load: whether the saved episodes go on."""
-    return vars(collector).get(_NEEDS_RESET) is None
 
 
 def _loses_state_on_close(env: Any) -> bool:

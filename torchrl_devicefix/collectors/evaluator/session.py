@@ -15,7 +15,6 @@ from torchrl.envs import set_exploration_type
 from torchrl.envs.batched_envs import BatchedEnvBase
 from torchrl.weight_update import WeightStrategy
 
-from torchrl_devicefix.collectors import pending_trajectories
 from torchrl_devicefix.collectors.evaluator.environment import CollectorsEnv
 from torchrl_devicefix.collectors.evaluator.policy import GivenPolicy
 from torchrl_devicefix.collectors.evaluator.streams import Streams
@@ -31,6 +30,7 @@ from torchrl_devicefix.evaluation.isolation import evaluating, evaluating_in_wor
 from torchrl_devicefix.evaluation.progress import progress_of
 from torchrl_devicefix.evaluation.rollouts import module_behind
 from torchrl_devicefix.evaluation.statistics import Statistics, give_statistics
+from torchrl_devicefix.state import pending_trajectories
 from torchrl_devicefix.state.env_snapshot import Snapshot, restore_env, snapshot_env
 from torchrl_devicefix.state.streams import read_streams
 from torchrl_devicefix.swap.steering import shadowed

@@ -9,8 +9,6 @@ from typing import Any
 from torchrl.collectors import Collector
 from torchrl.envs import EnvBase, VecNorm, VecNormV2
 
-from torchrl_devicefix.collectors.pending_trajectories import PendingTrajectories, forget
-from torchrl_devicefix.collectors.resume import is_mid_episode
 from torchrl_devicefix.evaluation.isolation import evaluating
 from torchrl_devicefix.evaluation.rollouts import missing_for_memory
 from torchrl_devicefix.evaluation.statistics import Statistics, give_statistics
@@ -18,6 +16,7 @@ from torchrl_devicefix.evaluation.videos import dump_videos
 from torchrl_devicefix.state.components import load_parts
 from torchrl_devicefix.state.env_snapshot import Snapshot
 from torchrl_devicefix.state.host_copies import copy_state
+from torchrl_devicefix.state.pending_trajectories import PendingTrajectories, forget
 from torchrl_devicefix.state.statistics.borrowing import BORROWED
 from torchrl_devicefix.state.transaction import transaction
 from torchrl_devicefix.state.worker_loads import load_in_workers
@@ -92,4 +91,4 @@ def _load_in_worker(worker: Any, state: dict[str, Any]) -> bool:
             if isinstance(module, VecNorm | VecNormV2):  # they are frozen, and training may share them
                 stack.enter_context(shadowed(module, _load_from_state_dict=lambda *_, **__: None))
         worker.load_state_dict(state, strict=False)
-    return is_mid_episode(worker)
+    return hasattr(worker, "_resumes_mid_episode") and worker._resumes_mid_episode()
