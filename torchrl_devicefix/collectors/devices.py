@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from tensordict import LazyStackedTensorDict, TensorDictBase, unravel_key
+from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase, unravel_key
 from tensordict.utils import is_non_tensor
 from torchrl.collectors import Collector
 from torchrl.envs.common import _do_nothing
@@ -133,11 +133,20 @@ def _noting_non_tensors(collector: Any, keys: list[Any]) -> contextlib.AbstractC
         return contextlib.nullcontext()
 
     def run(inputs: TensorDictBase) -> TensorDictBase:
-        given, outputs = set(inputs.keys(True)), policy(inputs)
-        keys.extend(key for key in outputs.keys(True) if key not in given and is_non_tensor(outputs.get(key)))
+        given, outputs = _non_tensor_keys(inputs), policy(inputs)
+        keys.extend(key for key in _non_tensor_keys(outputs) if key not in given)
         return outputs
 
     return shadowed(collector, _wrapped_policy_maybe_compiled=run)
+
+
+def _non_tensor_keys(data: Any, prefix: tuple[str, ...] = ()) -> list[Any]:
+    """A lazy stack is not entered, since its entries need not stack."""
+    keys = []
+    for name, value in data.items() if type(data) is TensorDict else ():
+        key = (*prefix, name)
+        keys += [unravel_key(key)] if is_non_tensor(value) else _non_tensor_keys(value, key)
+    return keys
 
 
 def _bring_specs_along(policy: torch.nn.Module, device: torch.device) -> None:
