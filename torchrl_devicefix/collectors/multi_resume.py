@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from tensordict import TensorDictBase
 from torchrl.collectors import MultiCollector, MultiSyncCollector
 
-from torchrl_devicefix.collectors import pending_trajectories
 from torchrl_devicefix.collectors.parts import DEFERRED_STREAMS, Streams, guard_counters
-from torchrl_devicefix.collectors.resume import COUNTERS, is_mid_episode
+from torchrl_devicefix.collectors.resume import COUNTERS
 from torchrl_devicefix.devices.backends import started_devices
-from torchrl_devicefix.state import envelope
+from torchrl_devicefix.state import envelope, pending_trajectories
 from torchrl_devicefix.state.components import YES, Stateful, guard, guard_attributes, load_parts, save_parts
 from torchrl_devicefix.state.host_copies import copy_state
 from torchrl_devicefix.state.seeds import IS_ANOTHER_RUN
@@ -42,8 +41,11 @@ class MultiCollectorResume(MultiCollector):
             state = _state_while_paused(self, upstream) if paused else upstream()
         finally:
             restart_workers(self, keep_batch=True)
-        record = copy_state(save_parts(_parts(self, with_episodes=True)))
-        envelope.add_record(state, record, "The main process's policy is left out of the collector's state")
+        envelope.add_record(
+            state,
+            lambda: copy_state(save_parts(_parts(self, with_episodes=True))),
+            "The main process's policy is left out of the collector's state",
+        )
         return state
 
     @fix(FIX)
@@ -73,6 +75,11 @@ class MultiCollectorResume(MultiCollector):
             load_parts(_parts(self, with_episodes=all(exact for exact, _ in outcomes)), record)
             setattr(self, IS_ANOTHER_RUN, all(another for _, another in outcomes))
             on_success(restart_workers, self, False)
+
+    @fix(FIX)
+    def reset(self, upstream: Upstream, reset_idx: Sequence[bool] | None = None) -> None:
+        pending_trajectories.forget(self)  # as upstream drops those that it holds
+        upstream(reset_idx)
 
 
 class MultiSyncCollectorResume(MultiSyncCollector):
@@ -121,4 +128,4 @@ def _save_worker(worker: Any) -> dict[str, Any]:
 def _load_worker(worker: Any, state: Mapping[str, Any]) -> tuple[bool, bool]:
     guard(worker)
     worker.load_state_dict({"env_state_dict": {}, **state})  # a worker's reply leaves out an empty dict
-    return IS_ANOTHER_RUN in vars(worker) and is_mid_episode(worker), vars(worker).get(IS_ANOTHER_RUN, False)
+    return IS_ANOTHER_RUN in vars(worker) and worker._resumes_mid_episode(), vars(worker).get(IS_ANOTHER_RUN, False)

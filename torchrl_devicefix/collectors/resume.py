@@ -12,9 +12,9 @@ from tensordict import TensorDictBase
 from torchrl.collectors import Collector
 from torchrl.envs import ParallelEnv, SerialEnv
 
-from torchrl_devicefix.collectors import parts, pending_trajectories
+from torchrl_devicefix.collectors import parts
 from torchrl_devicefix.collectors.mask_keys import mask_keys, with_masks_of
-from torchrl_devicefix.state import envelope
+from torchrl_devicefix.state import envelope, pending_trajectories
 from torchrl_devicefix.state.components import YES, guard, guard_attributes, load_parts, save_parts
 from torchrl_devicefix.state.env_snapshot import has_every_simulation, restore_env, snapshot_env
 from torchrl_devicefix.state.host_copies import copy_state
@@ -49,8 +49,11 @@ class CollectorResume(Collector):
             state["env_state_dict"] = at_close["state_dict"]
         state["env_state_dict"] = copy_state(state["env_state_dict"], device=None)  # steps change frames in place
         if collecting_thread(self) is None:
-            record = _record(self, at_close["snapshot"] if at_close else snapshot_env(self.env))
-            envelope.add_record(state, record, "The running episode is left out of the collector's state")
+            envelope.add_record(
+                state,
+                lambda: _record(self, at_close["snapshot"] if at_close else snapshot_env(self.env)),
+                "The running episode is left out of the collector's state",
+            )
         return state
 
     @fix(FIX)
@@ -97,6 +100,11 @@ class CollectorResume(Collector):
                 self.__dict__[_AT_CLOSE] = at_close
         return upstream(numel)
 
+    @adds(FIX)
+    def _resumes_mid_episode(self) -> bool:
+        """After a load: whether the saved episodes go on."""
+        return vars(self).get(_NEEDS_RESET) is None
+
 
 def finish_loading(collector: Any) -> None:
     """Do what a load leaves to the next batch. A reset at load time would alter the loaded running statistics."""
@@ -108,11 +116,6 @@ def finish_loading(collector: Any) -> None:
         if collector._carrier_has_no_device:
             carrier.clear_device_()
         collector._carrier = carrier.update(collector._carrier.select("collector", strict=False))
-
-
-def is_mid_episode(collector: Any) -> bool:
-    """After a load: whether the saved episodes go on."""
-    return vars(collector).get(_NEEDS_RESET) is None
 
 
 def _loses_state_on_close(env: Any) -> bool:

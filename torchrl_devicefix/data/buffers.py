@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torchrl import data
 
-from torchrl_devicefix.data import held_back, prefetched, storage_files, variants, writers  # noqa: F401
+from torchrl_devicefix.data import held_back, prefetched, storage_files, stores, variants, writers  # noqa: F401
 from torchrl_devicefix.data.layout import STATE, held_rows_only, setting, within_buffer
 from torchrl_devicefix.data.members import members_of
 from torchrl_devicefix.devices.backends import is_accelerator
@@ -82,7 +82,9 @@ class SavedBuffer(data.ReplayBuffer):
 
         def cursor(member: tuple[str, ...]) -> int | None:
             file = folder.joinpath("writer", *member, "metadata.json")
-            return json.loads(file.read_text()).get("cursor") if file.exists() else None
+            with contextlib.suppress(OSError, ValueError, AttributeError):  # a user's writer has files of its own
+                return json.loads(file.read_text()).get("cursor")
+            return None
 
         def load_queue(folder: Path) -> Any:
             return prefetched.queue_for(self, type(self)._load_prefetch_state(self, folder), record)
