@@ -19,9 +19,9 @@ def shadowed(obj: object, **attributes: Any) -> Iterator[None]:
     try:
         yield
     finally:
-        for name in attributes:
+        own.update(before)  # first, so that another thread never finds one of them missing
+        for name in attributes.keys() - before.keys():
             own.pop(name, None)
-        own.update(before)
 
 
 def calling_instances(cls: type[_T], method: str) -> Iterator[_T]:

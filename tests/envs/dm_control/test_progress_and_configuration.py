@@ -264,3 +264,24 @@ def test_a_drawn_model_that_was_seeded_or_edited_stays():
     first = stiffness.copy()
     env.set_seed(1)
     assert stiffness.tolist() == first.tolist() == [3, first[1]]
+
+
+def test_what_a_task_draws_in_its_constructor_is_progress():
+    class Goal(Plain):
+        def __init__(self):
+            super().__init__()
+            self.bonus = np.random.default_rng().uniform()
+
+    assert_resumes(make(Goal()), make(Goal()), before=2)
+
+
+def test_a_rollback_takes_back_a_large_table_that_first_changed_after_the_save():
+    class Worn(Plain):
+        def after_step(self, physics):
+            self.held[1] -= 1
+
+    (env := make(Worn(np.ones(1 << 18)))).reset()
+    state = env.get_simulation_state()
+    env.rollout(2)
+    env.set_simulation_state(state)
+    assert env.task.held.all()

@@ -22,7 +22,8 @@ DRAWN_BY_LQR = ("jnt_stiffness", "dof_damping")  # when it is built
 
 
 def ledger_of(env: Any, simulator: Any = None) -> Ledger:
-    return Ledger(env, lambda: _read(env._env if simulator is None else simulator))
+    held = env._env if simulator is None else simulator
+    return Ledger(env, lambda: _read(held), lambda: python_state.walk(held))
 
 
 def progress_of(env: Any, is_a_save: bool) -> changes.Change:
