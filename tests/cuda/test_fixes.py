@@ -1,16 +1,16 @@
 """The plugin under CUDA's rules."""
 
 import copy
+import functools
 
 import pytest
 import torch
 from tensordict import TensorDict
 from tensordict.nn import CudaGraphModule, TensorDictModule, TensorDictSequential
 from torch import nn
-from torchrl import envs, modules, objectives
+from torchrl import data, envs, modules, objectives
 from torchrl.checkpoint import Checkpoint, GlobalRNGState
 from torchrl.collectors import Collector
-from torchrl.data import Categorical
 from torchrl.trainers import Trainer
 
 from torchrl_devicefix.state.streams import process_state_kept
@@ -85,7 +85,7 @@ def test_time_max_pool_loads_in_place():
 
 
 def test_each_replay_anneals():
-    greedy = modules.EGreedyModule(Categorical(2), eps_init=1.0, eps_end=0.0, annealing_num_steps=20).cuda()
+    greedy = modules.EGreedyModule(data.Categorical(2), eps_init=1.0, eps_end=0.0, annealing_num_steps=20).cuda()
     update = CudaGraphModule(lambda value: (greedy.step(), value + 1)[1])
     for _ in range(9):
         update(torch.zeros(1, device="cuda"))
@@ -94,8 +94,8 @@ def test_each_replay_anneals():
 
 
 def test_a_resumed_collector_draws_alike_on_a_device_that_nothing_names():
-    def policy(data):
-        return data.set("action", torch.rand(1, device="cuda").cpu().double())
+    def policy(step):
+        return step.set("action", torch.rand(1, device="cuda").cpu().double())
 
     collector = Collector(envs.DMControlEnv("cartpole", "swingup"), policy, frames_per_batch=2, trust_policy=True)
     batches = iter(collector)
@@ -197,3 +197,15 @@ def test_a_generator_decides_the_samples_on_another_device(home, device, log_pro
     with envs.set_exploration_type(envs.ExplorationType.DETERMINISTIC):
         actor(TensorDict(observation=torch.ones(2, device=device)))
     assert actor(TensorDict(observation=torch.ones(2, device=device)))["action"].item() == first[0]
+
+
+@pytest.mark.parametrize("slices", [False, True])
+def test_a_generator_on_the_device_decides_prioritized_samples(slices):
+    def sample(seed):
+        kind = functools.partial(data.PrioritizedSliceSampler, slice_len=2) if slices else data.PrioritizedSampler
+        storage, generator = data.LazyTensorStorage(50, device="cuda"), torch.Generator("cuda").manual_seed(seed)
+        buffer = data.TensorDictReplayBuffer(storage=storage, sampler=kind(50, 1, 1), generator=generator)
+        buffer.extend(TensorDict(number=torch.arange(50), episode=torch.arange(50) // 10, batch_size=[50]))
+        return buffer.sample(8)["number"].tolist()
+
+    assert sample(0) == sample(0) != sample(1)

@@ -55,7 +55,7 @@ class Hash(torchrl.envs.transforms.Hash, Transform):
     @fix(FIX)
     def state_dict(self, upstream: Upstream, *args: Any, **kwargs: Any) -> Any:
         if self._repertoire and (metadata := _own_metadata(kwargs)) is not None:
-            envelope.add_record(metadata, {"table": self._repertoire}, "The table of a Hash is not saved")
+            envelope.add_record(metadata, lambda: {"table": self._repertoire}, "The table of a Hash is not saved")
         return upstream(*args, **kwargs)
 
     @fix(FIX)

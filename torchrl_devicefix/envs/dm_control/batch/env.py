@@ -25,7 +25,7 @@ from torchrl_devicefix.swap import StandIn, review
 
 _STEP_MDP = transitions.step_mdp_gate(FIX)
 _HOST = (None, CPU)
-_NONE_RAISED = (False,) * len(FLAG_KEYS)
+_NONE_RAISED = [False] * len(FLAG_KEYS)
 
 
 def _has_options(env: Any) -> str | None:
@@ -169,7 +169,7 @@ class BatchedDMControlEnv(EnvBase):
             arrays = _with_width(
                 {**observation, "reward": reward.astype(dtype), **dict(zip(FLAG_KEYS, flags, strict=True))}
             )
-            outputs, raised = self._on_host(arrays), flags.any(1).tolist()
+            outputs, raised = self._on_host(arrays), [bool(row.any()) for row in flags]
             self._outputs = ready or OutputPool(arrays, observation, outputs._device, self._batch_size)
         outputs = self._delivered(outputs)
         if self._device not in _HOST:

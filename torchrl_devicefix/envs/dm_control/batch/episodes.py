@@ -45,7 +45,7 @@ class Episodes:
             self._pixels, self._render_kwargs = simulator._observation_key, simulator._render_kwargs
             simulator = simulator._env
         self._bench = simulator
-        self._kinds = type(simulator), type(simulator.physics), type(simulator.task)
+        self._kinds: tuple[Any, ...] = type(simulator), type(simulator.physics), type(simulator.task)
         self.pool = Pool(simulator.physics, size, threads)
         self.settings = {name: value for name, value in vars(simulator.task).items() if name != "_random"}
         self.tasks = [copy.copy(simulator.task) for _ in range(size)]
