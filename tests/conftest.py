@@ -1,8 +1,11 @@
 """Fixtures for the whole suite: the second device, and stock torchrl."""
 
+import copy
+import functools
 import gc
 import multiprocessing
 import os
+from unittest import mock
 
 os.environ.setdefault("MUJOCO_GL", "egl")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -37,6 +40,21 @@ def pytest_collection_finish():
     gc.freeze()  # a forked worker collects at its exit, which would copy the whole heap
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _models_compiled_once():
+    """Compiling a DMControl model, mostly its textures, takes far longer than copying it."""
+    import mujoco
+
+    compile_model = mujoco.MjModel.from_xml_string
+    compiled = functools.lru_cache(16)(lambda xml, assets: compile_model(xml, dict(assets)))
+
+    def copy_of_compiled(xml, assets=None):
+        return copy.copy(compiled(xml, tuple((assets or {}).items())))
+
+    with mock.patch.object(mujoco.MjModel, "from_xml_string", staticmethod(copy_of_compiled)):
+        yield
+
+
 @pytest.fixture(scope="session")
 def accelerator(request):
     """The second device, with its index."""
@@ -58,14 +76,19 @@ def _patched_and_seeded():
     torchrl_devicefix.patch()
 
 
+def start_workers_by(method, monkeypatch):
+    for module in ("torchrl._utils", "torchrl.envs.batched_envs"):
+        monkeypatch.setattr(f"{module}._get_default_mp_start_method", lambda: method)
+
+
 @pytest.fixture
 def forked(monkeypatch):
     """Workers start without importing torch again."""
-    monkeypatch.setattr("torchrl._utils._get_default_mp_start_method", lambda: "fork")
+    start_workers_by("fork", monkeypatch)
 
 
 @pytest.fixture
 def served(monkeypatch):
     """The same for workers that use an accelerator, which a fork of this process cannot."""
     multiprocessing.set_forkserver_preload(["torchrl.collectors"])
-    monkeypatch.setattr("torchrl._utils._get_default_mp_start_method", lambda: "forkserver")
+    start_workers_by("forkserver", monkeypatch)

@@ -13,9 +13,9 @@ from pathlib import Path
 
 import pytest
 
+from tests.processes import SEARCH_PATH
 from torchrl_devicefix.swap.switchboard import selection
 
-ROOT = Path(__file__).parents[2]
 ISOLATED = ["unshare", "--map-root-user", "--net", "--uts", "--mount", "--pid", "--mount-proc", "--kill-child"]
 SECONDS = 300
 
@@ -27,7 +27,7 @@ class Driver:
         environment = {
             **os.environ,
             "HOME": str(home),
-            "PYTHONPATH": str(ROOT),
+            "PYTHONPATH": SEARCH_PATH,
             "MUJOCO_GL": "disable",
             "RAY_TMPDIR": str(home),
             "RAY_USAGE_STATS_ENABLED": "0",
@@ -95,4 +95,4 @@ def other_installs(tmp_path):
     for name, source in sources.items():
         (tmp_path / name).mkdir()
         (tmp_path / name / "torchrl_devicefix.py").write_text(source)
-    return {name: f"{tmp_path / name}{os.pathsep}{ROOT}" for name in sources}
+    return {name: f"{tmp_path / name}{os.pathsep}{SEARCH_PATH}" for name in sources}

@@ -10,7 +10,7 @@ import pytest
 import torch
 from torchrl.checkpoint import Checkpoint
 
-from tests.processes import ROOT, python
+from tests.processes import ROOT, SEARCH_PATH, python
 from torchrl_devicefix.testing import check_resume
 
 EXAMPLE = ROOT / "examples" / "resumable_td3.py"
@@ -26,7 +26,7 @@ def example():
 def test_a_killed_run_ends_with_the_unbroken_runs_weights(example, device, sim, tmp_path):
     options = [*SMALL, "--device", device, "--out"]
     command = ["-m", "torchrl_devicefix", "run", *["--sim"] * (device == "sim"), EXAMPLE, *options, tmp_path / "killed"]
-    environment = {**os.environ, "PYTHONPATH": str(ROOT)}
+    environment = {**os.environ, "PYTHONPATH": SEARCH_PATH}
     with subprocess.Popen([sys.executable, *command], stdout=subprocess.PIPE, text=True, env=environment) as process:
         next(line for line in process.stdout if line.startswith("Batch 4:"))
         process.kill()

@@ -60,12 +60,12 @@ def all_fixes() -> dict[str, Fix]:
 
 def expand(names: str | Iterable[str]) -> frozenset[str]:
     """Turn names of fixes and of groups into names of fixes."""
-    fixes = all_fixes().values()
+    fixes = all_fixes()
     chosen: set[str] = set()
     for name in [names] if isinstance(names, str) else names:
         if not isinstance(name, str):
             raise TypeError(f"Fixes are selected by name, such as 'recorder', but got {name!r}.")
-        matches = [fix.name for fix in fixes if name in (fix.name, fix.group)]
+        matches = [name] if name in fixes else [fix.name for fix in fixes.values() if fix.group == name]
         if not matches:
             raise ValueError(_unknown_name_message(name))
         chosen.update(matches)

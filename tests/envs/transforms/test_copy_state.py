@@ -301,7 +301,7 @@ def test_a_collector_that_runs_in_a_thread():
     assert counts[0] < counts[1] < counts[2]
 
 
-@pytest.mark.usefixtures("served")
+@pytest.mark.usefixtures("forked")
 def test_between_processes():
     """A running asynchronous collector is read and loses no worker, and a ParallelEnv is written and read."""
     collector = MultiAsyncCollector([running] * 2, frames_per_batch=5, total_frames=1000)
