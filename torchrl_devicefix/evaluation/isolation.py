@@ -11,6 +11,7 @@ from torch import nn
 from torchrl.envs import EnvBase, ParallelEnv, SerialEnv, VecNorm, VecNormV2
 from torchrl.record import VideoRecorder
 
+from torchrl_devicefix.state.statistics.gym_normalisers import moments_kept
 from torchrl_devicefix.state.statistics.running_stats import steps_seen
 from torchrl_devicefix.workers.calls import call_in_workers, has_lost_a_worker
 from torchrl_devicefix.workers.nesting import batched_base
@@ -70,6 +71,8 @@ def _hold(subject: object, undo: ExitStack) -> list[str]:
         blank += [name for names in call_in_workers(batched, lambda env: _hold(env, undo)) for name in names]
     elif batched is not None:
         blank += undo.enter_context(evaluating_in_workers(batched))
+    elif isinstance(subject, EnvBase):
+        blank += undo.enter_context(moments_kept(subject))
     return blank
 
 

@@ -7,11 +7,11 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torchrl_devicefix.envs.gym import reach
-from torchrl_devicefix.envs.gym.layers import is_core, is_onlooker
 from torchrl_devicefix.state import ale_state, mujoco_state, python_state
 from torchrl_devicefix.state.guards import guard_items
 from torchrl_devicefix.state.python_state import is_a, is_stream
 from torchrl_devicefix.state.transaction import on_failure
+from torchrl_devicefix.workers.gym_layers import is_core, is_onlooker
 
 
 class Contents:

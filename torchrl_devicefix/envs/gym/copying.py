@@ -10,11 +10,11 @@ from typing import Any
 from torchrl.envs.libs import gym as stock
 
 from torchrl_devicefix.envs.gym.contents import Contents
-from torchrl_devicefix.envs.gym.layers import is_gym, named_layers
 from torchrl_devicefix.state import codec
 from torchrl_devicefix.state.seeds import seeds_of_run
 from torchrl_devicefix.state.transaction import transaction
 from torchrl_devicefix.swap import Fix, Upstream, adds, fix
+from torchrl_devicefix.workers.gym_layers import is_gym, named_layers
 
 FIX = Fix(
     "gym.copies",

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from torchrl_devicefix.envs.gym import vector_workers
-from torchrl_devicefix.envs.gym.layers import is_gym, is_onlooker
 from torchrl_devicefix.state import ale_state, python_state
 from torchrl_devicefix.state.python_state import comes_from, is_a, is_stream, module_of
+from torchrl_devicefix.workers import vector_workers
+from torchrl_devicefix.workers.gym_layers import is_gym, is_onlooker
 
 # Gymnasium's records of how the env was made, its readings of a clock that each process has for itself, and a log.
 _NO_STATE_NAMES = frozenset(

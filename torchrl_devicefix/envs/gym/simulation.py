@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any
 
-from torchrl_devicefix.envs.gym import vector_workers
 from torchrl_devicefix.envs.gym.contents import Contents
-from torchrl_devicefix.envs.gym.layers import CORE, describe, is_core, layer_of, named_layers, skip_first_step_check
 from torchrl_devicefix.state import changes, global_draws
 from torchrl_devicefix.state.ledger import Ledger
 from torchrl_devicefix.state.run_code import RunCode
 from torchrl_devicefix.state.transaction import on_failure, transaction
+from torchrl_devicefix.workers import vector_workers
+from torchrl_devicefix.workers.gym_layers import CORE, describe, is_core, layer_of, named_layers, skip_first_step_check
 
 _keeper_in_worker = SimpleNamespace()
 

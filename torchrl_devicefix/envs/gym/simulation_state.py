@@ -10,7 +10,6 @@ from typing import Any
 from torchrl.envs import EnvBase
 from torchrl.envs.libs import gym as stock
 
-from torchrl_devicefix.envs.gym.layers import seed_of
 from torchrl_devicefix.envs.gym.simulation import Simulation
 from torchrl_devicefix.state import envelope, global_draws
 from torchrl_devicefix.state.components import YES
@@ -19,6 +18,7 @@ from torchrl_devicefix.state.ledger import AT_REST, Ledger
 from torchrl_devicefix.state.seeds import note_seed
 from torchrl_devicefix.swap import Fix, Upstream, adds, fix
 from torchrl_devicefix.swap.steering import calling_instances
+from torchrl_devicefix.workers.gym_layers import seed_of
 
 FIX = Fix(
     "gym.simulation_state",

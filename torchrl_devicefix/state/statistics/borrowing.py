@@ -7,13 +7,11 @@ import warnings
 from torchrl.envs import AsyncEnvPool, EnvBase
 
 from torchrl_devicefix.state.statistics.copying import Address, Chain, match, pooled, read_env, write_plan
-from torchrl_devicefix.state.statistics.learned import Learned, Running
+from torchrl_devicefix.state.statistics.learned import Learned
 from torchrl_devicefix.workers.nesting import layers
 
 # On the env: the addresses of the transforms whose statistics are training's.
 BORROWED = "_borrowed_statistics"
-# An EnvCreator, a batched env and check_env_specs all step an env a little, only to look at it.
-_FEWEST_STEPS = 10
 
 
 def borrowers(env: EnvBase) -> list[Chain]:
@@ -40,5 +38,4 @@ def lend(training: list[Chain], env: EnvBase, chains: list[Chain]) -> None:
 
 
 def _borrows(env: EnvBase, address: Address, learned: Learned) -> bool:
-    is_blank = learned.steps < _FEWEST_STEPS if isinstance(learned, Running) else not learned.values
-    return is_blank or address in vars(env).get(BORROWED, ())
+    return learned.is_blank or address in vars(env).get(BORROWED, ())

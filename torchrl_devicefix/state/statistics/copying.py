@@ -12,6 +12,7 @@ import torch
 from torchrl.envs import AsyncEnvPool, EnvBase, EnvCreator, TransformedEnv
 
 from torchrl_devicefix.state.parent_env import flatten
+from torchrl_devicefix.state.statistics.gym_normalisers import has_vector_workers, read_moments
 from torchrl_devicefix.state.statistics.learned import Learned, LocAndScale, Running, read_learned
 from torchrl_devicefix.state.streams import process_state_kept
 from torchrl_devicefix.workers.calls import call_in_workers, worker_count
@@ -20,6 +21,7 @@ from torchrl_devicefix.workers.nesting import batched_base, layers
 from torchrl_devicefix.workers.questions import ask_workers
 
 # The indices of the workers that lead to a transform, then its position among the transforms of that worker.
+# Gymnasium's wrappers have negative positions.
 Address = tuple[int, ...]
 
 
@@ -145,7 +147,7 @@ def read_env(env: EnvBase, keep_open: bool = False, only_normalisers: bool = Fal
     if any(isinstance(layer, AsyncEnvPool) for layer in layers(env)):
         raise TypeError("Cannot reach the envs of an AsyncEnvPool. Use an EnvCreator of one of them instead.")
     if (batched := batched_base(env)) is None:
-        return [own]
+        return [[Entry((~position,), learned) for position, learned in enumerate(read_moments(env))] + own]
     close_again = batched.is_closed and not keep_open  # which also closes the batched envs inside it
     with _as_found(batched) if close_again else contextlib.nullcontext():
         answers = call_in_workers(
@@ -167,7 +169,7 @@ def write_plan(env: EnvBase, plan: dict[Address, Learned]) -> None:
     with torch.inference_mode(False), torch.no_grad():
         for address, learned in plan.items():
             if len(address) == 1:
-                learned.write(transforms[address[0]])
+                learned.write(transforms[address[0]] if address[0] >= 0 else env)
     if any(len(address) > 1 for address in plan) and (batched := batched_base(env)) is not None:
         parts = [
             {address[1:]: learned for address, learned in plan.items() if len(address) > 1 and address[0] == worker}
@@ -182,7 +184,8 @@ def _read_collector(collector: Any, only_normalisers: bool) -> list[Chain]:
     if not isinstance(env := getattr(collector, "env", None), EnvBase):
         raise TypeError(f"Cannot reach the envs of a {type(collector).__name__}. Pass its EnvCreator instead.")
     # Two threads cannot both talk to a batched env's workers.
-    with contextlib.nullcontext() if batched_base(env) is None else between_batches(collector):
+    has_workers = batched_base(env) is not None or has_vector_workers(env)
+    with between_batches(collector) if has_workers else contextlib.nullcontext():
         return read_env(env, False, only_normalisers)
 
 

@@ -23,6 +23,8 @@ from torchrl_devicefix.state.statistics import pooling, running_stats
 from torchrl_devicefix.state.statistics.running_stats import in_shared_memory, leaves, overwrite, steps_seen, suffixed
 from torchrl_devicefix.workers.nesting import layers
 
+# An EnvCreator, a batched env and check_env_specs all step an env a little, only to look at it.
+FEWEST_STEPS = 10
 _EXTRA = "_extra_state"
 # Their buffers hold frames of the current episode, settings, or values derived from the env's specs.
 _NOTHING_LEARNED = (
@@ -64,6 +66,11 @@ class Learned:
         """The keys whose statistics a policy depends on. ``None`` if it depends on no part of the transform."""
         needed = set(self.keys) - set(self.reward_keys)
         return None if self.kind == "RNDTransform" or (self.keys and not needed) else needed
+
+    @property
+    def is_blank(self) -> bool:
+        """Whether it has no statistics to speak of."""
+        return not self.values
 
     def covers(self, other: Learned) -> bool:
         """Whether this one has what ``other`` needs."""
@@ -133,6 +140,10 @@ class Running(Learned):
 
     shared: bool = False
     steps: float = 0.0
+
+    @property
+    def is_blank(self) -> bool:
+        return self.steps < FEWEST_STEPS
 
     def pooled_with(self, others: Sequence[Any]) -> Learned:
         parts = [self, *others]

@@ -70,6 +70,14 @@ def loc_and_scale(parts: Sequence[Values]) -> Values:
     return {**first, "loc": loc.to(first["loc"].dtype), "scale": scale.to(first["scale"].dtype)}
 
 
+def moments(parts: Sequence[Values]) -> Values:
+    """Of Gymnasium's wrappers."""
+    count = _total([part["count"] for part in parts])
+    mean = _total([part["mean"].double() * part["count"] for part in parts]) / count
+    var = _total([(part["var"] + (part["mean"] - mean) ** 2) * part["count"] for part in parts]) / count
+    return {"mean": mean.to(parts[0]["mean"].dtype), "var": var.to(parts[0]["var"].dtype), "count": count}
+
+
 def _total(tensors: Sequence[Tensor]) -> Tensor:
     if len(shapes := {tuple(tensor.shape) for tensor in tensors}) > 1:
         raise ValueError(f"The workers' statistics have the shapes {sorted(shapes)}, and cannot be pooled.")

@@ -10,16 +10,21 @@ from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any
 
-from torchrl_devicefix.state.python_state import is_a
 from torchrl_devicefix.swap.steering import OnUnpickle
+from torchrl_devicefix.workers.gym_layers import is_gym
 
 _METHOD = "_devicefix_call"
 
 
 def count(core: Any) -> int:
     """A custom worker need not answer calls."""
-    answers = is_a(core, "gymnasium.vector", "AsyncVectorEnv") and getattr(core, "worker", None) is None
+    answers = is_gym(core, ".vector", "AsyncVectorEnv", "gymnasium") and getattr(core, "worker", None) is None
     return core.num_envs if answers else 0
+
+
+def is_idle(core: Any) -> bool:
+    """Whether all its workers are alive and wait for a call."""
+    return not core.closed and core._state.value == "default" and None not in core.parent_pipes
 
 
 def call_each(core: Any, function: Callable[..., Any], arguments: Sequence[tuple[Any, ...]]) -> list[Any]:

@@ -11,9 +11,9 @@ CORE = "core"
 _ONLOOKERS = ("PassiveEnvChecker", "AddRenderObservation", "HumanRendering", "RenderCollection", "RecordVideo")
 
 
-def is_gym(obj: Any, module: str, name: str) -> bool:
-    """``isinstance`` for a class of Gymnasium, or of the older Gym."""
-    return _derives(type(obj), module, name)  # type: ignore[arg-type]
+def is_gym(obj: Any, module: str, name: str, *packages: str) -> bool:
+    """``isinstance`` for a class of these packages: by default Gymnasium and the older Gym."""
+    return _derives(type(obj), module, name, packages or ("gymnasium", "gym"))  # type: ignore[arg-type]
 
 
 def is_onlooker(layer: Any) -> bool:
@@ -62,8 +62,8 @@ def skip_first_step_check(layers: dict[str, Any]) -> None:
 
 
 @functools.lru_cache(maxsize=4096)
-def _derives(cls: type, module: str, name: str) -> bool:
-    bases = (getattr(sys.modules.get(package + module), name, None) for package in ("gymnasium", "gym"))
+def _derives(cls: type, module: str, name: str, packages: tuple[str, ...]) -> bool:
+    bases = (getattr(sys.modules.get(package + module), name, None) for package in packages)
     return any(base is not None and issubclass(cls, base) for base in bases)
 
 

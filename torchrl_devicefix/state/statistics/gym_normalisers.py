@@ -1,0 +1,157 @@
+"""Gymnasium's NormalizeObservation and NormalizeReward, which lie under an env's transforms."""
+
+from __future__ import annotations
+
+import copy
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torchrl.envs import EnvBase
+
+from torchrl_devicefix.state.statistics import pooling
+from torchrl_devicefix.state.statistics.learned import FEWEST_STEPS, Learned
+from torchrl_devicefix.workers import vector_workers
+from torchrl_devicefix.workers.gym_layers import CORE, is_gym, named_layers
+from torchrl_devicefix.workers.nesting import layers
+
+_STATISTICS = {"NormalizeObservation": "obs_rms", "NormalizeReward": "return_rms"}
+# A wrapper's name, and whether each env of a vector env has one. Those count as one normaliser.
+Place = tuple[str, bool]
+_held_in_this_worker: list[ExitStack] = []
+
+
+@dataclass
+class Moments(Learned):
+    """The mean, the variance and the number of samples. It is written into a torchrl env, not into a transform."""
+
+    place: Place
+    shape: tuple[int, ...]
+    steps: float
+
+    def __str__(self) -> str:
+        return self.kind
+
+    @property
+    def needed_keys(self) -> None:
+        return None
+
+    @property
+    def is_blank(self) -> bool:
+        return self.steps < FEWEST_STEPS
+
+    def fitted_to(self, target: Any) -> Any:
+        if self.shape != target.shape:
+            raise ValueError(f"it has the shape {self.shape} in the source, {target.shape} in the target")
+        return replace(self, place=target.place)
+
+    def pooled_with(self, others: Sequence[Any]) -> Learned:
+        parts = [part.values for part in (self, *others) if part.values]
+        return replace(self, values=pooling.moments(parts)) if parts else self
+
+    def write(self, transform: Any) -> None:
+        _everywhere(_gym_env(transform), _write, self)
+
+
+def read_moments(env: EnvBase) -> list[Learned]:
+    groups: defaultdict[Place, list[Learned]] = defaultdict(list)
+    for moments in _everywhere(_gym_env(env), _read):
+        groups[moments.place].append(moments)
+    return [first.pooled_with(others) if others else first for first, *others in groups.values()]
+
+
+def has_vector_workers(env: EnvBase) -> bool:
+    return bool(_worker_count(_gym_env(env)))
+
+
+@contextmanager
+def moments_kept(env: EnvBase) -> Iterator[list[str]]:
+    """Yields the kinds of the wrappers that have no statistics. Those learn on a copy, and the others are frozen."""
+    gym_env = _gym_env(env)
+    with ExitStack() as undo:
+        blank = _hold(gym_env, False, undo)
+        if count := _worker_count(gym_env):
+            core = named_layers(gym_env)[CORE]
+            answers = vector_workers.call_each(core, _start_holding, [()] * count)
+            undo.callback(_release_workers, core)
+            blank += [kind for kinds in answers for kind in kinds]
+        yield blank
+
+
+def _gym_env(env: EnvBase) -> Any:
+    *_, base = layers(env)
+    return vars(base).get("_env")
+
+
+def _worker_count(gym_env: Any) -> int:
+    core = named_layers(gym_env)[CORE]
+    return count if (count := vector_workers.count(core)) and not core.closed else 0
+
+
+def _everywhere(gym_env: Any, function: Callable[..., list[Any]], *arguments: Any) -> list[Any]:
+    """What the function returns for the layers in this process, and for those in a vector env's workers."""
+    core, count = named_layers(gym_env)[CORE], _worker_count(gym_env)
+    answers = vector_workers.call_each(core, function, [(True, *arguments)] * count)
+    return [item for answer in (function(gym_env, False, *arguments), *answers) for item in answer]
+
+
+def _wrappers(gym_env: Any, in_worker: bool) -> Iterator[tuple[Place, str, Any]]:
+    for path, layer in named_layers(gym_env).items():
+        index, _, name = path.rpartition("/")
+        for kind in _STATISTICS:
+            # The older Gym's wrappers cannot be frozen.
+            is_kind = is_gym(layer, ".wrappers", kind) or is_gym(layer, ".wrappers.vector", kind)
+            if is_kind and "_update_running_mean" in vars(layer):
+                yield (name, in_worker or bool(index)), kind, layer
+
+
+def _describe(place: Place, kind: str, wrapper: Any) -> Moments:
+    own = getattr(wrapper, _STATISTICS[kind])
+    values = {name: torch.from_numpy(np.array(getattr(own, name))) for name in ("mean", "var", "count")}
+    steps = own.count / (wrapper.num_envs if is_gym(wrapper, ".vector", "VectorWrapper") else 1)
+    return Moments(kind, (), (), values if own.count >= 1 else {}, (), place, np.shape(own.mean), steps)
+
+
+def _read(gym_env: Any, in_worker: bool) -> list[Moments]:
+    return [_describe(*found) for found in _wrappers(gym_env, in_worker)]
+
+
+def _write(gym_env: Any, in_worker: bool, moments: Moments) -> list[None]:
+    for place, kind, wrapper in _wrappers(gym_env, in_worker):
+        if place == moments.place:
+            own = getattr(wrapper, _STATISTICS[kind])
+            own.mean, own.var = (moments.values[name].numpy().copy() for name in ("mean", "var"))
+            own.count = moments.values["count"].item()
+    return []
+
+
+def _hold(gym_env: Any, in_worker: bool, undo: ExitStack) -> list[str]:
+    blank = []
+    for place, kind, wrapper in _wrappers(gym_env, in_worker):
+        if _describe(place, kind, wrapper).is_blank:
+            blank.append(kind)
+            name, during = _STATISTICS[kind], copy.deepcopy(getattr(wrapper, _STATISTICS[kind]))
+        else:
+            name, during = "_update_running_mean", False
+        undo.callback(setattr, wrapper, name, getattr(wrapper, name))
+        setattr(wrapper, name, during)
+    return blank
+
+
+def _start_holding(gym_env: Any) -> list[str]:
+    _held_in_this_worker.append(undo := ExitStack())
+    return _hold(gym_env, True, undo)
+
+
+def _stop_holding(_gym_env: Any) -> None:
+    _held_in_this_worker.pop().close()
+
+
+def _release_workers(core: Any) -> None:
+    # After an error in a step there is nobody to ask, and that error is already on its way.
+    if vector_workers.is_idle(core):
+        vector_workers.call_each(core, _stop_holding, [()] * core.num_envs)
