@@ -125,6 +125,47 @@ def test_any_sequence_gives_stocks_data(name, operations):
     assert_as_stock(lambda: [OPERATIONS[operation](env) for env in [ENVS[name]()] for operation in operations])
 
 
+EDITS = {
+    "nothing": lambda seen: None,
+    "in place": lambda seen: seen[-1]["position"].add_(1),
+    "replaced": lambda seen: seen[-1].set("position", seen[-1]["position"] * 2),
+    "narrowed": lambda seen: seen[-1].set("velocity", seen[-1]["velocity"].float()),
+    "reshaped": lambda seen: seen[-1]["velocity"].unsqueeze_(0),
+    "tracked": lambda seen: seen[-1]["velocity"].requires_grad_(),
+    "a number": lambda seen: seen[-1].set("number", torch.rand(())),
+    "ragged": lambda seen: seen[-1].set("ragged", torch.rand(1 + len(seen) % 3)),
+    "nested": lambda seen: seen[-1].set(("inner", "number"), torch.rand(1)),
+    "ahead": lambda seen: seen[-1].set(("next", "memory"), torch.rand(2)).set("late", torch.rand(2)),
+    "earlier, in place": lambda seen: len(seen) > 1 and seen[0]["next", "reward"].add_(1),
+    "earlier, replaced": lambda seen: len(seen) > 1 and seen[-2].set(("next", "reward"), torch.rand(1)),
+}
+
+
+def edited_rollout(env, edits):
+    seen = []
+
+    def editing(tensordict):
+        seen.append(tensordict.set("action", torch.randn(1)))
+        EDITS[edits[len(seen) % len(edits)]](seen)
+        return tensordict
+
+    env.set_seed(0)
+    rollout = env.rollout(4, editing, trust_policy=True)
+    tracked = [leaf.requires_grad for step in rollout for leaf in step.values(True, True)]
+    return [list(rollout), torch.tensor([type(rollout) is TensorDict, rollout.names == ["time"], *tracked])]
+
+
+def test_a_policy_that_edits_its_inputs_gives_stocks_data():
+    env = cartpole()
+
+    @settings(max_examples=60)
+    @given(edits=st.lists(st.sampled_from(list(EDITS)), min_size=1, max_size=3))
+    def check(edits):
+        assert_as_stock(lambda: edited_rollout(env, edits))
+
+    check()
+
+
 @pytest.mark.parametrize("make", [cartpole, lambda **options: stacked(cartpole(**options))])
 def test_a_device_gets_stocks_data(accelerator, make):
     with late_copies():

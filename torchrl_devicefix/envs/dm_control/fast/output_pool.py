@@ -6,7 +6,8 @@ many at a time than one step at a time. Each is still handed out once, and has m
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -28,7 +29,7 @@ class OutputPool:
     def __init__(
         self, outputs: dict[str, np.ndarray], observation: Mapping[str, Any], device: Any, shape: torch.Size = NO_BATCH
     ) -> None:
-        self._layout = [(key, array.shape, array.dtype) for key, array in outputs.items()]
+        self._layout = {key: (array.shape, array.dtype) for key, array in outputs.items()}
         self._count = len(observation)
         self._device, self._shape = device, shape
         self._at_a_time = min(_AT_A_TIME, 1 + _AT_A_TIME * _LARGEST_BYTES // _size(outputs))
@@ -61,14 +62,23 @@ class OutputPool:
     def _make_more(self) -> None:
         self._inference = torch.is_inference_mode_enabled()
         self._freed_together.clear()
-        rows = [{key: np.zeros(shape, dtype) for key, shape, dtype in self._layout} for _ in range(self._at_a_time)]
-        tensors = [{key: torch.from_numpy(array) for key, array in row.items()} for row in rows]
+        arrays = [_zeros(self._at_a_time, *layout) for layout in self._layout.values()]
+        self._freed_together = [list(map(torch.from_numpy, column)) for column in arrays]
         if self._shape:
-            rows = [{key: array.T for key, array in row.items()} for row in rows]
-        self._freed_together = [list(entries.values()) for entries in tensors]
-        self._ready = [
-            (assembled(entries, self._device, self._shape), row) for entries, row in zip(tensors, rows, strict=True)
-        ]
+            arrays = [[array.T for array in column] for column in arrays]
+        entries = _rows(self._layout, self._freed_together)
+        tensordicts = map(assembled, entries, repeat(self._device), repeat(self._shape))
+        self._ready = list(zip(tensordicts, _rows(self._layout, arrays), strict=True))
+
+
+def _zeros(count: int, shape: tuple[int, ...], dtype: Any) -> list[np.ndarray]:
+    if shape == (1,):  # rows of one array are quicker to make, and these are too small to keep much alive
+        return list(np.zeros((count, 1), dtype))
+    return [np.zeros(shape, dtype) for _ in range(count)]
+
+
+def _rows(keys: Iterable[str], columns: list[list[Any]]) -> Iterator[dict[str, Any]]:
+    return map(dict, map(zip, repeat(keys), zip(*columns, strict=True)))
 
 
 def _size(outputs: dict[str, np.ndarray]) -> int:

@@ -8,13 +8,15 @@ import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase, lazy_legacy
 from torchrl.envs.libs import dm_control as stock
+from torchrl.envs.utils import _make_compatible_policy
 
 from torchrl_devicefix.envs.dm_control.fast import random_action, transitions
+from torchrl_devicefix.envs.dm_control.fast.stacking import Steps
 from torchrl_devicefix.envs.dm_control.fast.step import LOOP, LOOP_METHODS, advance, has_hooks_between_steps
 from torchrl_devicefix.envs.dm_control.fast.stepper import FIX, FLAGS, Stepper, raised_flags, stepper_for
 from torchrl_devicefix.swap import StandIn, Upstream, fix
 
-_RANDOM_ROLLOUT = StandIn(
+_ROLLOUT = StandIn(
     FIX,
     stock.DMControlWrapper,
     *LOOP_METHODS,
@@ -23,7 +25,7 @@ _RANDOM_ROLLOUT = StandIn(
     unless=has_hooks_between_steps,
 )
 
-# A random rollout takes any value of the first options, and only these values of the others.
+# A fast rollout takes any value of the first options, and only these values of the others.
 _FREE_OPTIONS = ("break_when_any_done", "return_contiguous", "trust_policy")
 _DEFAULTS = {
     **dict.fromkeys(("actions", "tensordict", "out", "storing_device", "break_when_all_done")),
@@ -37,11 +39,14 @@ class _FastRollout(stock.DMControlWrapper):
     def rollout(
         self, upstream: Upstream, max_steps: int, policy: Any = None, callback: Any = None, **options: Any
     ) -> TensorDictBase:
-        if policy is None and callback is None and type(max_steps) is int and max_steps > 0 and _are_plain(options):
-            stepper = stepper_for(self, _RANDOM_ROLLOUT)
-            if stepper is not None and stepper.action_is_array and random_action.COMPOSITE.holds(self.full_action_spec):
-                stop = options.get("break_when_any_done")
-                return _random_rollout(self, stepper, max_steps, stop_early=stop is None or bool(stop))
+        is_plain = callback is None and type(max_steps) is int and max_steps > 0 and _are_plain(options)
+        if is_plain and (stepper := stepper_for(self, _ROLLOUT)) is not None:
+            stop_early = (stop := options.get("break_when_any_done")) is None or bool(stop)
+            if policy is None:
+                if stepper.action_is_array and random_action.COMPOSITE.holds(self.full_action_spec):
+                    return _random_rollout(self, stepper, max_steps, stop_early)
+            elif stop_early and options.get("return_contiguous", False) is False:
+                return _policy_rollout(self, policy, max_steps, options.get("trust_policy", False))
         return upstream(max_steps, policy, callback, **options)
 
     @fix(FIX)
@@ -55,6 +60,13 @@ def _are_plain(options: dict[str, Any]) -> bool:
     return not lazy_legacy() and all(
         name in _FREE_OPTIONS or (name in _DEFAULTS and value is _DEFAULTS[name]) for name, value in options.items()
     )
+
+
+def _policy_rollout(env: Any, policy: Any, max_steps: int, trust_policy: bool) -> TensorDictBase:
+    policy = _make_compatible_policy(policy, env.observation_spec, env=env, fast_wrap=True, trust_policy=trust_policy)
+    steps = Steps(env.device)
+    transitions.run_episode(env, advance, env.reset(), policy, max_steps, steps.add)
+    return steps.stacked().refine_names(..., "time")
 
 
 def _random_rollout(env: Any, stepper: Stepper, max_steps: int, stop_early: bool) -> TensorDict:

@@ -22,8 +22,7 @@ Advance = Callable[[Any, Any], tuple[Any, Any, Any] | None]
 def assembled(entries: dict[str, Any], device: torch.device | None, shape: torch.Size = NO_BATCH) -> TensorDict:
     """A tensordict that takes over ``entries``, which are on ``device``, with no check and no copy."""
     tensordict = TensorDict.__new__(TensorDict)
-    tensordict.__dict__.update(_EMPTY)
-    tensordict._tensordict, tensordict._device, tensordict._batch_size = entries, device, shape
+    tensordict.__dict__ = {**_EMPTY, "_tensordict": entries, "_device": device, "_batch_size": shape}
     return tensordict
 
 
@@ -71,7 +70,8 @@ def _shallow_copy(value: Any) -> Any:
     return value.copy() if is_tensor_collection(value) else value
 
 
-def _step_copy(step: Any) -> Any:
+def step_copy(step: Any) -> Any:
+    """The policy, or the caller, may have kept its input."""
     if type(step) is not TensorDict or step._batch_size:
         return step.copy()
     entries = step._tensordict.items()
@@ -85,16 +85,22 @@ def wants_plain_loop(options: dict[str, Any]) -> bool:
 
 
 def until_done(env: Any, advance: Advance, options: dict[str, Any]) -> list[TensorDictBase]:
-    tensordict, policy = options["tensordict"], options["policy"]
     steps: list[TensorDictBase] = []
-    for _ in range(options["max_steps"]):
+    start, policy, max_steps = options["tensordict"], options["policy"], options["max_steps"]
+    run_episode(env, advance, start, policy, max_steps, lambda step: steps.append(step_copy(step)))
+    return steps
+
+
+def run_episode(
+    env: Any, advance: Advance, tensordict: Any, policy: Any, max_steps: int, keep: Callable[[Any], None]
+) -> None:
+    for _ in range(max_steps):
         if (acted := policy(tensordict)) is not tensordict:
             tensordict.update(acted)
         stepped, tensordict, done = advance(env, tensordict) or _advance_with_upstream(env, tensordict)
-        steps.append(_step_copy(stepped))  # the policy, or the caller, may have kept its input
+        keep(stepped)
         if done:
             break
-    return steps
 
 
 def _advance_with_upstream(env: Any, tensordict: Any) -> tuple[Any, Any, Any]:
