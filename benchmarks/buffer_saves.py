@@ -6,6 +6,7 @@ resident size, less the rows that a new buffer has to take, as a share of the bu
 
 import argparse
 import contextlib
+import gc
 import re
 import shutil
 import statistics
@@ -47,10 +48,16 @@ def full_buffer(rows: int) -> TensorDictReplayBuffer:
     return buffer
 
 
-def write_bytes(buffer: TensorDictReplayBuffer, file: Path) -> None:
-    with file.open("wb") as stream:
-        for tensor in buffer[:].values(True, True):
-            stream.write(tensor.numpy().data)
+def seconds_to_write(buffer: TensorDictReplayBuffer, file: Path) -> float:
+    """The second of two writes, since a virtual machine is several times slower on pages that it has left idle."""
+    for _ in range(2):
+        start = time.perf_counter()
+        with file.open("wb") as stream:
+            for tensor in buffer[:].values(True, True):
+                stream.write(tensor.numpy().data)
+        seconds = time.perf_counter() - start
+        file.unlink()
+    return seconds
 
 
 def operations(buffer: TensorDictReplayBuffer, path: Path) -> Iterator[tuple[str, Callable[[], object], bool]]:
@@ -79,11 +86,11 @@ def main() -> None:
         buffer, size, writes, results = full_buffer(rows), rows * ROW_BYTES, [], defaultdict(list)
         with tempfile.TemporaryDirectory() as folder:
             for _ in range(arguments.rounds):
-                writes.append(measured(lambda buffer=buffer: write_bytes(buffer, Path(folder, "bytes")))[0])
-                Path(folder, "bytes").unlink()
                 for contender, context in (("stock", stock), ("plugin", contextlib.nullcontext)):
                     with context():
                         for name, work, fills in operations(buffer, Path(folder, "saved")):
+                            gc.collect()  # a dropped buffer is in a reference cycle
+                            writes.append(seconds_to_write(buffer, Path(folder, "bytes")))
                             seconds, memory = measured(work)
                             results[name, contender].append((seconds, max(0, memory / size - fills)))
         write = statistics.median(writes)

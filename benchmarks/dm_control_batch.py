@@ -149,12 +149,18 @@ def print_ratio(name: str, before: Work, after: Work, frames: tuple[int, int], r
     print(f"| {name} | {times['stock']:.0f} | {times['plugin']:.1f} ({times['stock'] / times['plugin']:.1f}x) |")
 
 
+def repeated(work: Work, times: int) -> Work:
+    """So that the faster contender's round is about as long, and cold caches weigh no more in it."""
+    return lambda: [work() for _ in range(times)]
+
+
 def print_serial(options: argparse.Namespace) -> None:
     print("| SerialEnv of 64 | stock | plugin |\n|---|---:|---:|")
     for domain, task in options.tasks:
         work = stepping(serial_of(DMControlEnv(domain, task)), SERIAL_STEPS)
         work()  # each env prepares its fast path at its first step
-        print_ratio(f"{domain}-{task}", work, work, (ENVS * SERIAL_STEPS,) * 2, options.rounds)
+        frames = ENVS * SERIAL_STEPS
+        print_ratio(f"{domain}-{task}", work, repeated(work, 4), (frames, 4 * frames), options.rounds)
 
 
 def collecting(env: EnvBase, steps: int) -> Work:

@@ -14,6 +14,7 @@ _CHUNK = 1 << 22
 
 def write_rows(path: str | Path, tensor: torch.Tensor, rows: int) -> None:
     """The file is as long as the whole tensor. What lies past ``rows`` is a hole, which takes no disk space."""
+    Path(path).unlink(missing_ok=True)  # ext4 flushes a file that was truncated and rewritten when it is closed
     with open(path, "wb") as file:
         append(file, tensor.detach()[:rows])
         file.truncate(tensor.numel() * tensor.itemsize)

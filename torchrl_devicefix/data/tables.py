@@ -112,7 +112,7 @@ def _prepare(storage: Any, table: Any, length: int, layout: Layout, in_files: bo
         raise ValueError(f"The saved rows have the shape {list(shape)}, which does not hold {length} entries.")
     capacity = shape_of(storage._storage)[0] if storage.initialized else -(storage.max_size // -width)
     layout.settle(rows, shape[0], capacity)
-    if not storage.initialized:
+    if is_new := not storage.initialized:
         _allocate(storage, pick(table, 0))
     pairs = list(_paired(storage._storage, table, rows))
     files = contextlib.ExitStack()
@@ -129,6 +129,8 @@ def _prepare(storage: Any, table: Any, length: int, layout: Layout, in_files: bo
                     if file is None:
                         own[slots].copy_(saved[saved_rows])
                     else:
+                        if is_new and own.is_cpu and type(own) is torch.Tensor:
+                            own[slots].zero_()  # torch's threads fault new pages in sooner than one read does
                         raw_files.read_rows(file, saved, saved_rows.start, own[slots])
                 if (others := _non_tensors(table)) is not None:
                     _write_non_tensors(storage._storage, others[saved_rows], slots)
