@@ -57,6 +57,17 @@ def test_a_failure_after_the_rows_takes_back_tensors_and_text():
     assert contents(used) == contents(filled(10))
 
 
+@pytest.mark.parametrize("rows", [1, 5])
+def test_a_failure_takes_back_rows_that_two_threads_backed_up(rows):
+    used, other = (data.ReplayBuffer(storage=data.LazyTensorStorage(8)) for _ in range(2))
+    before = TensorDict({"large": torch.rand(rows, 1 << 20), "small": torch.rand(rows)}, [rows])
+    used.extend(before)
+    other.extend(before + 1)
+    with pytest.raises(KeyError):
+        used.load_state_dict({**other.state_dict(), "_writer": {}})
+    assert (used[:] == before).all()
+
+
 def test_without_room_for_a_backup_the_rows_are_written_last(monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda folder: SimpleNamespace(free=0))
     used, state = filled(10), filled(0).state_dict()
