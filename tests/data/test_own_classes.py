@@ -11,7 +11,8 @@ from tensordict import NonTensorStack, TensorDict
 from torchrl import data
 
 from tests.stock import stock_torchrl
-from torchrl_devicefix.data import raw_files
+from torchrl_devicefix.data import raw_files, row_backups
+from torchrl_devicefix.state.transaction import transaction
 
 
 def filled(start, storage=data.LazyTensorStorage, **options):
@@ -159,3 +160,27 @@ def test_entries_that_were_copied_into_a_plain_dict_load():
     state = saved.storage.state_dict()
     used.storage.load_state_dict({**state, "_storage": dict(state["_storage"])})
     assert used[:]["next", "a"].tolist() == [1]
+
+
+@pytest.mark.parametrize("is_exiting", [False, True])
+def test_large_rows_are_backed_up_even_after_the_main_thread_has_ended(is_exiting, tmp_path, monkeypatch):
+    filled(0).dumps(tmp_path)
+    used = filled(10)
+    monkeypatch.setattr(row_backups, "_WORTH_THREADS", 0)
+    monkeypatch.setattr("concurrent.futures.thread._shutdown", is_exiting)
+    with pytest.raises(KeyError), transaction():
+        used.loads(tmp_path)
+        assert contents(used) == contents(filled(0))
+        raise KeyError
+    assert contents(used) == contents(filled(10))
+
+
+def test_a_storage_is_dumped_into_the_files_that_are_there(tmp_path):
+    def program(folder):
+        filled(0).storage.dumps(folder)
+        mapped = TensorDict.load_memmap(folder)["a"]
+        (folder / "a.memmap").chmod(0o600)
+        filled(10).storage.dumps(folder)
+        return mapped[:4].tolist(), (folder / "a.memmap").stat().st_mode
+
+    as_on_stock(program, tmp_path)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -14,9 +15,10 @@ _CHUNK = 1 << 22
 
 def write_rows(path: str | Path, tensor: torch.Tensor, rows: int) -> None:
     """The file is as long as the whole tensor. What lies past ``rows`` is a hole, which takes no disk space."""
-    Path(path).unlink(missing_ok=True)  # ext4 flushes a file that was truncated and rewritten when it is closed
-    with open(path, "wb") as file:
+    # In place, for whoever has mapped or linked it. Not emptied first, or ext4 would flush it when it is closed.
+    with open(path, "r+b" if os.path.exists(path) else "wb") as file:
         append(file, tensor.detach()[:rows])
+        file.truncate()
         file.truncate(tensor.numel() * tensor.itemsize)
 
 

@@ -31,8 +31,7 @@ def back_up(tensors: list[torch.Tensor]) -> bool:
         parts = _parts(tensors, size)
         with contextlib.ExitStack() as stack:
             files = [stack.enter_context(tempfile.TemporaryFile(dir=folder)) for _ in parts]
-            with ThreadPoolExecutor() as pool:
-                list((pool.map if len(parts) > 1 else map)(_write, files, parts))
+            _write_all(files, parts)
             at_end(stack.pop_all().close)
     except OSError as error:
         warnings.warn(
@@ -52,7 +51,18 @@ def _parts(tensors: list[torch.Tensor], size: int) -> list[Sequence[torch.Tensor
     return list(zip(*(tensor.tensor_split(2) for tensor in tensors), strict=True))
 
 
+def _write_all(files: Sequence[BinaryIO], parts: list[Sequence[torch.Tensor]]) -> None:
+    if len(parts) > 1:
+        # A pool takes no work once the main thread has ended, or if the process may have no more threads.
+        with contextlib.suppress(RuntimeError), ThreadPoolExecutor() as pool:
+            list(pool.map(_write, files, parts))
+            return
+    for file, part in zip(files, parts, strict=True):
+        _write(file, part)
+
+
 def _write(file: BinaryIO, tensors: Sequence[torch.Tensor]) -> None:
+    file.seek(0)
     for tensor in tensors:
         raw_files.append(file, tensor)
     file.flush()
