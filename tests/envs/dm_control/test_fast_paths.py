@@ -166,6 +166,14 @@ def test_a_policy_that_edits_its_inputs_gives_stocks_data():
     check()
 
 
+def test_empty_entries_of_different_shapes_keep_them():
+    entries = iter([torch.zeros(0), torch.zeros(0, 3)])
+    rollout = cartpole().rollout(
+        2, lambda step: step.update({"action": torch.ones(1), "found": next(entries)}), trust_policy=True
+    )
+    assert [step["found"].shape for step in rollout] == [(0,), (0, 3)]
+
+
 @pytest.mark.parametrize("make", [cartpole, lambda **options: stacked(cartpole(**options))])
 def test_a_device_gets_stocks_data(accelerator, make):
     with late_copies():

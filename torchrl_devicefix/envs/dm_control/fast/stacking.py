@@ -70,7 +70,7 @@ def _stacked(column: list[Tensor]) -> Tensor:
     first = column[0]
     if first.is_nested:
         raise RuntimeError("tensordict stacks these itself")
-    if first.ndim == 1 and len(set(map(Tensor.numel, column))) == 1:
+    if first.ndim == 1 and len(first) and len(set(map(Tensor.numel, column))) == 1:  # cat skips empty ones
         joined = torch.cat(column)  # torch.stack would first make a view of each
         if not joined.requires_grad:
             return joined.resize_(len(column), len(first))
