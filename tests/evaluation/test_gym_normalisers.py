@@ -1,6 +1,9 @@
 """Gymnasium's normalising wrappers are held, copied and borrowed as torchrl's normalisers are."""
 
 import copy
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
@@ -10,6 +13,7 @@ from tensordict.nn import TensorDictModule
 from torchrl.envs import GymWrapper, SerialEnv, StepCounter, TransformedEnv
 
 from tests.evaluation.toys import WAYS, evaluation, return_of
+from tests.stock import stock_torchrl
 from tests.trainers.recorder.toys import make_trainer, recorder
 from torchrl_devicefix import copy_env_state
 
@@ -138,3 +142,68 @@ def test_a_resumed_recorder_still_follows_training():
         return hook.state_dict()
 
     train(2, train(1))
+
+
+def trained(env):
+    trainer = make_trainer(policy(), env=env)
+    for _ in range(8):
+        trainer.collector.next()
+    return trainer
+
+
+@pytest.mark.parametrize("has_count", [True, False])
+@pytest.mark.filterwarnings("error:.*has no statistics")
+def test_statistics_set_by_hand_and_frozen_are_used_as_on_stock(has_count):
+    def evaluate():
+        env = seeded(inner := gym.wrappers.NormalizeObservation(gym.make("Pendulum-v1", max_episode_steps=4)))
+        inner.obs_rms, inner.update_running_mean = inner.obs_rms if has_count else SimpleNamespace(), False
+        inner.obs_rms.mean, inner.obs_rms.var = np.full(3, 0.5), np.full(3, 2.0)
+        hook = recorder(env, policy(), record_frames=4)
+        hook.register(trained(seeded(normalised(), 5)))
+        return hook(None)["r_evaluation"]
+
+    with stock_torchrl():
+        expected = evaluate()
+    assert evaluate() == expected
+
+
+def test_borrowing_does_not_write_into_statistics_that_training_shares():
+    trainer = make_trainer(policy(), env=seeded(training := vector("Sync")))
+    for index, worker in enumerate(training.envs):
+        worker.env.obs_rms.mean[:], worker.env.obs_rms.count = index, 3
+    env = seeded(inner := normalised())
+    inner.env.obs_rms = training.envs[0].env.obs_rms
+    before = both_of(training.envs[0])
+    return_of("recorder", env, policy(), trainer)
+    assert both_of(training.envs[0]) == before
+
+
+def test_training_on_tasks_of_several_shapes_lends_what_fits():
+    def task(name):
+        return lambda: seeded(gym.wrappers.NormalizeObservation(gym.make(name)))
+
+    tasks = SerialEnv(2, [task("Pendulum-v1"), task("MountainCarContinuous-v0")])
+    tasks.rollout(12)
+    trainer = make_trainer(policy(), env=seeded(normalised()))
+    trainer.collector.env = tasks
+    return_of("recorder", env := task("Pendulum-v1")(), policy(), trainer)
+    assert numbers(env.base_env._env.obs_rms) == numbers(tasks._envs[0].base_env._env.obs_rms)
+
+
+def test_a_vector_env_is_read_while_another_thread_steps_it():
+    env, single, stop = run(seeded(inner := vector("Async"))), seeded(one := normalised()), threading.Event()
+
+    def step():
+        while not stop.is_set():
+            inner.step(np.zeros((2, 1), np.float32))
+
+    with ThreadPoolExecutor() as pool:
+        stepping = pool.submit(step)
+        try:
+            for _ in range(30):
+                copy_env_state(env, single)
+        finally:
+            stop.set()
+        stepping.result()
+    env.close()
+    assert one.env.obs_rms.count > 40

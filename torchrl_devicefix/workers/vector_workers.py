@@ -3,17 +3,25 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import inspect
 import pickle
 import sys
-from collections.abc import Callable, Sequence
+import threading
+import time
+import traceback
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
-from torchrl_devicefix.swap.steering import OnUnpickle
+from torchrl_devicefix.swap.steering import OnUnpickle, shadowed
 from torchrl_devicefix.workers.gym_layers import is_gym
 
 _METHOD = "_devicefix_call"
+_SENDERS = ("reset_async", "step_async", "call_async", "set_attr")
+_turns: weakref.WeakKeyDictionary[Any, threading.RLock] = weakref.WeakKeyDictionary()
 
 
 def count(core: Any) -> int:
@@ -22,15 +30,51 @@ def count(core: Any) -> int:
     return core.num_envs if answers else 0
 
 
-def is_idle(core: Any) -> bool:
-    """Whether all its workers are alive and wait for a call."""
-    return not core.closed and core._state.value == "default" and None not in core.parent_pipes
+def call_if_idle(core: Any, function: Callable[[Any], Any]) -> None:
+    """Call it in each worker, provided that all are alive and this thread has left no call unfinished."""
+    with _other_threads_held(core):
+        if not core.closed and core._state.value == "default" and None not in core.parent_pipes:
+            _exchange(core, function, [()] * core.num_envs)
 
 
 def call_each(core: Any, function: Callable[..., Any], arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
     """Return ``function(env, *arguments[i])`` for each worker's env. An error is raised here, and they live on."""
     if not arguments:
         return []
+    with _other_threads_held(core):
+        return _exchange(core, function, arguments)
+
+
+@contextmanager
+def _other_threads_held(core: Any) -> Iterator[None]:
+    """Two threads cannot both use the pipes. Let the others finish their call, and hold them before the next."""
+    held, released = {threading.get_ident()}, threading.Event()
+
+    def wait_then(name: str, *args: Any, **kwargs: Any) -> Any:
+        held.add(threading.get_ident())
+        released.wait()
+        return getattr(core, name)(*args, **kwargs)
+
+    gates = {name: functools.partial(wait_then, name) for name in _SENDERS}
+    try:
+        with _turns.setdefault(core, threading.RLock()), shadowed(core, **gates):
+            while _threads_within(core) - held:
+                time.sleep(0.001)
+            yield
+    finally:
+        released.set()
+
+
+def _threads_within(core: Any) -> set[int]:
+    return {
+        ident
+        for ident, top in sys._current_frames().items()
+        for frame, _ in traceback.walk_stack(top)
+        if frame.f_globals.get("__name__") == "gymnasium.vector.async_vector_env" and frame.f_locals.get("self") is core
+    }
+
+
+def _exchange(core: Any, function: Callable[..., Any], arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
     core._assert_is_running()
     if core._state.value != "default":
         raise RuntimeError("the vector env is in the middle of a call")

@@ -12,7 +12,7 @@ import torch
 from torchrl.envs import AsyncEnvPool, EnvBase, EnvCreator, TransformedEnv
 
 from torchrl_devicefix.state.parent_env import flatten
-from torchrl_devicefix.state.statistics.gym_normalisers import has_vector_workers, read_moments
+from torchrl_devicefix.state.statistics.gym_normalisers import read_moments
 from torchrl_devicefix.state.statistics.learned import Learned, LocAndScale, Running, read_learned
 from torchrl_devicefix.state.streams import process_state_kept
 from torchrl_devicefix.workers.calls import call_in_workers, worker_count
@@ -184,8 +184,7 @@ def _read_collector(collector: Any, only_normalisers: bool) -> list[Chain]:
     if not isinstance(env := getattr(collector, "env", None), EnvBase):
         raise TypeError(f"Cannot reach the envs of a {type(collector).__name__}. Pass its EnvCreator instead.")
     # Two threads cannot both talk to a batched env's workers.
-    has_workers = batched_base(env) is not None or has_vector_workers(env)
-    with between_batches(collector) if has_workers else contextlib.nullcontext():
+    with contextlib.nullcontext() if batched_base(env) is None else between_batches(collector):
         return read_env(env, False, only_normalisers)
 
 

@@ -20,6 +20,7 @@ from torchrl_devicefix.workers.gym_layers import CORE, is_gym, named_layers
 from torchrl_devicefix.workers.nesting import layers
 
 _STATISTICS = {"NormalizeObservation": "obs_rms", "NormalizeReward": "return_rms"}
+_FIELDS = ("mean", "var", "count")
 # A wrapper's name, and whether each env of a vector env has one. Those count as one normaliser.
 Place = tuple[str, bool]
 _held_in_this_worker: list[ExitStack] = []
@@ -32,6 +33,7 @@ class Moments(Learned):
     place: Place
     shape: tuple[int, ...]
     steps: float
+    is_frozen: bool
 
     def __str__(self) -> str:
         return self.kind
@@ -42,7 +44,8 @@ class Moments(Learned):
 
     @property
     def is_blank(self) -> bool:
-        return self.steps < FEWEST_STEPS
+        # Whoever sets a mean and a variance by hand freezes the wrapper, but need not set the count.
+        return not (self.is_frozen and self.values) and self.steps < FEWEST_STEPS
 
     def fitted_to(self, target: Any) -> Any:
         if self.shape != target.shape:
@@ -50,7 +53,7 @@ class Moments(Learned):
         return replace(self, place=target.place)
 
     def pooled_with(self, others: Sequence[Any]) -> Learned:
-        parts = [part.values for part in (self, *others) if part.values]
+        parts = [part.values for part in (self, *others) if part.values and part.shape == self.shape]
         return replace(self, values=pooling.moments(parts)) if parts else self
 
     def write(self, transform: Any) -> None:
@@ -61,11 +64,7 @@ def read_moments(env: EnvBase) -> list[Learned]:
     groups: defaultdict[Place, list[Learned]] = defaultdict(list)
     for moments in _everywhere(_gym_env(env), _read):
         groups[moments.place].append(moments)
-    return [first.pooled_with(others) if others else first for first, *others in groups.values()]
-
-
-def has_vector_workers(env: EnvBase) -> bool:
-    return bool(_worker_count(_gym_env(env)))
+    return [one if all(map(one.same_values, rest)) else one.pooled_with(rest) for one, *rest in groups.values()]
 
 
 @contextmanager
@@ -77,7 +76,8 @@ def moments_kept(env: EnvBase) -> Iterator[list[str]]:
         if count := _worker_count(gym_env):
             core = named_layers(gym_env)[CORE]
             answers = vector_workers.call_each(core, _start_holding, [()] * count)
-            undo.callback(_release_workers, core)
+            # After an error in a step there is nobody to ask, and that error is already on its way.
+            undo.callback(vector_workers.call_if_idle, core, _stop_holding)
             blank += [kind for kinds in answers for kind in kinds]
         yield blank
 
@@ -105,15 +105,22 @@ def _wrappers(gym_env: Any, in_worker: bool) -> Iterator[tuple[Place, str, Any]]
         for kind in _STATISTICS:
             # The older Gym's wrappers cannot be frozen.
             is_kind = is_gym(layer, ".wrappers", kind) or is_gym(layer, ".wrappers.vector", kind)
-            if is_kind and "_update_running_mean" in vars(layer):
+            if is_kind and "_update_running_mean" in vars(layer) and _are_usual(vars(layer).get(_STATISTICS[kind])):
                 yield (name, in_worker or bool(index)), kind, layer
+
+
+def _are_usual(statistics: Any) -> bool:
+    """A subclass may keep something else under the same name, such as a dict of statistics."""
+    return all(isinstance(getattr(statistics, name, None), np.ndarray | np.number | float | int) for name in _FIELDS)
 
 
 def _describe(place: Place, kind: str, wrapper: Any) -> Moments:
     own = getattr(wrapper, _STATISTICS[kind])
-    values = {name: torch.from_numpy(np.array(getattr(own, name))) for name in ("mean", "var", "count")}
+    values = {name: torch.from_numpy(np.array(getattr(own, name))) for name in _FIELDS}
     steps = own.count / (wrapper.num_envs if is_gym(wrapper, ".vector", "VectorWrapper") else 1)
-    return Moments(kind, (), (), values if own.count >= 1 else {}, (), place, np.shape(own.mean), steps)
+    is_new = own.count < 1 and not np.any(own.mean) and np.all(own.var == 1)
+    is_frozen = not wrapper._update_running_mean
+    return Moments(kind, (), (), {} if is_new else values, (), place, np.shape(own.mean), steps, is_frozen)
 
 
 def _read(gym_env: Any, in_worker: bool) -> list[Moments]:
@@ -121,11 +128,15 @@ def _read(gym_env: Any, in_worker: bool) -> list[Moments]:
 
 
 def _write(gym_env: Any, in_worker: bool, moments: Moments) -> list[None]:
+    """Into new objects, since training may share the old ones. Wrappers that shared one go on sharing."""
+    written: dict[int, Any] = {}
     for place, kind, wrapper in _wrappers(gym_env, in_worker):
-        if place == moments.place:
-            own = getattr(wrapper, _STATISTICS[kind])
-            own.mean, own.var = (moments.values[name].numpy().copy() for name in ("mean", "var"))
-            own.count = moments.values["count"].item()
+        if place == moments.place and not _describe(place, kind, wrapper).same_values(moments):
+            old = getattr(wrapper, _STATISTICS[kind])
+            _, new = written.setdefault(id(old), (old, copy.copy(old)))
+            new.mean, new.var = (moments.values[name].numpy().copy() for name in ("mean", "var"))
+            new.count = moments.values["count"].item()
+            setattr(wrapper, _STATISTICS[kind], new)
     return []
 
 
@@ -149,9 +160,3 @@ def _start_holding(gym_env: Any) -> list[str]:
 
 def _stop_holding(_gym_env: Any) -> None:
     _held_in_this_worker.pop().close()
-
-
-def _release_workers(core: Any) -> None:
-    # After an error in a step there is nobody to ask, and that error is already on its way.
-    if vector_workers.is_idle(core):
-        vector_workers.call_each(core, _stop_holding, [()] * core.num_envs)
