@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torchrl.checkpoint import Checkpoint, StateDictCheckpointAdapter, _checkpoint
 
+from torchrl_devicefix.devices.backends import named, usable
 from torchrl_devicefix.state.checkpoints import prepare_load
-from torchrl_devicefix.state.host_copies import named, usable
 from torchrl_devicefix.state.transaction import transaction
 from torchrl_devicefix.swap import Fix, Upstream, fix, fix_function
 

@@ -34,26 +34,22 @@ class CollectorPolicyMoves(Collector):
 
     @fix(FIX)
     def rollout(self: Any, upstream: Upstream) -> TensorDictBase:
-        with _following_policy(self):
+        with self._following_policy():
             return upstream()
 
     @adds(FIX)
-    def _following_policy(self) -> contextlib.AbstractContextManager[None]:
-        """For a loop that stands in for ``rollout``, and may have been mounted over it."""
-        return _following_policy(self)
-
-
-def _following_policy(collector: Any) -> contextlib.AbstractContextManager[None]:
-    own, weight = vars(collector), _first_weight(collector)
-    if weight is None:
-        return contextlib.nullcontext()
-    if own.setdefault(_DEVICE, weight.device) != weight.device:
-        _follow(collector)
-    env_dtype = own.setdefault(_DTYPE, weight.dtype)
-    if env_dtype == weight.dtype or getattr(own.get("_wrapped_policy_maybe_compiled"), "func", None) is _run_in:
-        return contextlib.nullcontext()
-    policy = functools.partial(_run_in, collector._wrapped_policy, env_dtype, weight.dtype)
-    return shadowed(collector, _wrapped_policy_maybe_compiled=policy)
+    def _following_policy(self: Any) -> contextlib.AbstractContextManager[None]:
+        """Also for a loop that stands in for ``rollout``, and may have been mounted over it."""
+        own, weight = vars(self), _first_weight(self)
+        if weight is None:
+            return contextlib.nullcontext()
+        if own.setdefault(_DEVICE, weight.device) != weight.device:
+            _follow(self)
+        env_dtype = own.setdefault(_DTYPE, weight.dtype)
+        if env_dtype == weight.dtype or getattr(own.get("_wrapped_policy_maybe_compiled"), "func", None) is _run_in:
+            return contextlib.nullcontext()
+        policy = functools.partial(_run_in, self._wrapped_policy, env_dtype, weight.dtype)
+        return shadowed(self, _wrapped_policy_maybe_compiled=policy)
 
 
 def _first_weight(collector: Any) -> torch.Tensor | None:

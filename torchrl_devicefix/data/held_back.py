@@ -11,6 +11,7 @@ from torchrl.envs.transforms import MultiStepTransform
 
 from torchrl_devicefix.data import plain
 from torchrl_devicefix.data.layout import STATE
+from torchrl_devicefix.devices.backends import usable
 from torchrl_devicefix.state.host_copies import decode_tensordict, encode_tensordict
 from torchrl_devicefix.swap import Upstream, fix
 
@@ -60,7 +61,7 @@ class _Queues:
         return {"queues": plain.encode(content, plain.on_host)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        groups, counts = plain.decode(state["queues"], plain.usable) if state else ({}, {})
+        groups, counts = plain.decode(state["queues"], usable) if state else ({}, {})
         queues = self._transform.queues
         queues.clear()
         for group, queue in groups.items():

@@ -9,9 +9,8 @@ from typing import Any
 import torch
 from tensordict import LazyStackedTensorDict, NonTensorData, NonTensorStack, TensorDict, TensorDictBase, is_tensorclass
 
+from torchrl_devicefix.devices.backends import named
 from torchrl_devicefix.state import codec
-from torchrl_devicefix.state.host_copies import named
-from torchrl_devicefix.state.host_copies import usable as usable
 
 Place = Callable[[torch.device], torch.device]
 SCALARS = (type(None), bool, int, float, str)

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 from torchrl import data
 
 from torchrl_devicefix.data import plain, tables
-from torchrl_devicefix.state.host_copies import named
+from torchrl_devicefix.devices.backends import named, usable
 
 
 def split_queue(prefetch_state: Mapping[str, Any], pickled: bool = False) -> tuple[dict[str, Any], Any]:
@@ -32,7 +32,7 @@ def queue_for(buffer: Any, prefetch_state: Any, record: Mapping[str, Any]) -> An
         return prefetch_state
     queue = prefetch_state["queue"]
     if record.get("queue") is not None:
-        queue = plain.decode(record["queue"], plain.usable)
+        queue = plain.decode(record["queue"], usable)
     if record.get("compact"):  # stock would not have loaded this buffer at all, let alone refused it
         queue = queue[: buffer._prefetch_cap]
     fits = len(queue) <= buffer._prefetch_cap and isinstance(prefetch_state.get("capacity"), int)
@@ -43,7 +43,7 @@ def move_queue(buffer: Any, saved_device: str | None) -> None:
     """What was on the saved storage's device goes to this one's."""
     own = device_of(buffer._storage)
     if saved_device is not None and saved_device != str(own):
-        was = plain.usable(named(saved_device))
+        was = usable(named(saved_device))
         for future in buffer._prefetch_queue:
             future._result = plain.decode(plain.encode(future.result()), lambda on: own if on == was else on)
 

@@ -14,7 +14,7 @@ from torchrl.data.replay_buffers.storages.tensor import _flip_list
 
 from torchrl_devicefix.data import plain, tables
 from torchrl_devicefix.data.layout import STATE, held_rows_only, is_within_buffer, layout_of
-from torchrl_devicefix.devices.backends import is_accelerator
+from torchrl_devicefix.devices.backends import is_accelerator, usable
 from torchrl_devicefix.state import envelope
 from torchrl_devicefix.state.components import guard_attributes
 from torchrl_devicefix.state.envelope import KEY
@@ -112,7 +112,7 @@ class SavedCompressedStorage(data.CompressedListStorage):
             return data.ListStorage.load_state_dict(self, state_dict)
         pairs = list(zip(state_dict["_storage"], state_dict["_metadata"], strict=True))
         for slot, code in _other_items(state_dict).items():
-            pairs[int(slot)] = plain.decode(code, plain.usable)
+            pairs[int(slot)] = plain.decode(code, usable)
         with transaction():
             guard_attributes(self, "_storage", "_metadata")
             upstream({"_storage": [pair[0] for pair in pairs], "_metadata": [pair[1] for pair in pairs]})
@@ -124,7 +124,7 @@ def settle_compressed(storage: Any) -> None:
 
     def own(value: Any) -> Any:
         if isinstance(value, torch.device):
-            return plain.usable(value) if storage.device is None else torch.device(storage.device)
+            return usable(value) if storage.device is None else torch.device(storage.device)
         return value
 
     storage._storage = _in_order(storage, storage._storage)
@@ -148,7 +148,7 @@ def load_items(storage: Any, items: list[Any]) -> None:
 
 def load_rows_as_items(storage: Any, table: Any, length: int) -> None:
     rows = (tables.pick(table, row) for row in range(length))
-    load_items(storage, [plain.decode(plain.encode(row), plain.usable) for row in rows])
+    load_items(storage, [plain.decode(plain.encode(row), usable) for row in rows])
 
 
 def _in_order(storage: Any, items: list[Any], settled: bool = False) -> list[Any]:
@@ -199,11 +199,11 @@ def _items_of(state: Mapping[str, Any]) -> list[Any]:
     others, items = _other_items(state), []
     for slot, item in enumerate(state["_storage"]):
         if str(slot) in others:
-            item = plain.decode(others[str(slot)], plain.usable)
+            item = plain.decode(others[str(slot)], usable)
         elif isinstance(item, dict):
             device = getattr(item, "_metadata", {}).get("", {}).get("device")
             item = TensorDict().load_state_dict(without_devices(item), strict=False, assign=True).clone()
-            item = item if device is None else item.to(plain.usable(device))
+            item = item if device is None else item.to(usable(device))
         elif isinstance(item, torch.Tensor):
             item = item.clone()
         items.append(item)

@@ -123,6 +123,7 @@ def _prepare(storage: Any, table: Any, length: int, layout: Layout, in_files: bo
     ]
 
     def write() -> None:
+        others = _non_tensors(table)
         with files, torch.no_grad():
             for saved_rows, slots in layout.runs():
                 for (own, saved), file in zip(pairs, sources, strict=True):
@@ -132,7 +133,7 @@ def _prepare(storage: Any, table: Any, length: int, layout: Layout, in_files: bo
                         if is_new and own.is_cpu and type(own) is torch.Tensor:
                             own[slots].zero_()  # torch's threads fault new pages in sooner than one read does
                         raw_files.read_rows(file, saved, saved_rows.start, own[slots])
-                if (others := _non_tensors(table)) is not None:
+                if others is not None:
                     _write_non_tensors(storage._storage, others[saved_rows], slots)
 
     return write

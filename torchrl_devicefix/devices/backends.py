@@ -41,6 +41,20 @@ def devices_named(names: Collection[str]) -> list[torch.device]:
     return [torch.device(kind, i) for kind, count in counts.items() for i in range(count) if f"{kind}:{i}" in names]
 
 
+def usable(device: torch.device) -> torch.device:
+    """The device if this machine has it, and else the CPU."""
+    backend: Any = getattr(torch, device.type, None)
+    there = backend is not None and backend.is_available() and (device.index or 0) < backend.device_count()
+    return device if there else CPU
+
+
+def named(device: str) -> torch.device:
+    try:
+        return torch.device(device)
+    except RuntimeError:  # a backend that this process has not registered
+        return CPU
+
+
 def start(name: str) -> None:
     """Start a backend. Until then CUDA and XPU queue a seed, and apply it after a state that was set later."""
     if name in ("cuda", "xpu"):

@@ -32,8 +32,8 @@ def frozen(value: Any, with_checksums: bool = True, is_written: Callable[[Any], 
     """Without checksums, only a sample of a large array is compared. Values whose key ``is_written`` are copied."""
     if isinstance(value, dict) and not _is_table(value):
         copies = {key: frozen(item, with_checksums, is_written) for key, item in value.items()}
-        for key, item in copies.items() if is_written else ():
-            if isinstance(item, SimpleNamespace) and is_written and is_written(key):
+        for key, item in copies.items():
+            if is_written and isinstance(item, SimpleNamespace) and is_written(key):
                 data = value[key] if isinstance(value[key], np.ndarray) else codec.dumps(value[key])
                 copies[key] = copy.copy(data) if _size(data) <= _LARGEST_WRITTEN_COPY else item
         twin = _like(value, copies)

@@ -36,20 +36,6 @@ def copy_state(state: Any, device: torch.device | None = CPU) -> Any:
     return state
 
 
-def usable(device: torch.device) -> torch.device:
-    """The device if this machine has it, and else the CPU."""
-    backend: Any = getattr(torch, device.type, None)
-    there = backend is not None and backend.is_available() and (device.index or 0) < backend.device_count()
-    return device if there else CPU
-
-
-def named(device: str) -> torch.device:
-    try:
-        return torch.device(device)
-    except RuntimeError:  # a backend that this process has not registered
-        return CPU
-
-
 def without_devices(state: Any) -> Any:
     """Blank the devices that the state dicts of tensordicts name. The tensors are shared with ``state``."""
     if not isinstance(state, dict):

@@ -73,8 +73,8 @@ def moments_kept(env: EnvBase) -> Iterator[list[str]]:
     gym_env = _gym_env(env)
     with ExitStack() as undo:
         blank = _hold(gym_env, False, undo)
-        if count := _worker_count(gym_env):
-            core = named_layers(gym_env)[CORE]
+        core, count = _vector_workers(gym_env)
+        if count:
             answers = vector_workers.call_each(core, _start_holding, [()] * count)
             # After an error in a step there is nobody to ask, and that error is already on its way.
             undo.callback(vector_workers.call_if_idle, core, _stop_holding)
@@ -87,14 +87,16 @@ def _gym_env(env: EnvBase) -> Any:
     return vars(base).get("_env")
 
 
-def _worker_count(gym_env: Any) -> int:
+def _vector_workers(gym_env: Any) -> tuple[Any, int]:
+    """The env's core, and how many of its workers can be called."""
     core = named_layers(gym_env)[CORE]
-    return count if (count := vector_workers.count(core)) and not core.closed else 0
+    count = vector_workers.count(core)
+    return core, count if count and not core.closed else 0
 
 
 def _everywhere(gym_env: Any, function: Callable[..., list[Any]], *arguments: Any) -> list[Any]:
     """What the function returns for the layers in this process, and for those in a vector env's workers."""
-    core, count = named_layers(gym_env)[CORE], _worker_count(gym_env)
+    core, count = _vector_workers(gym_env)
     answers = vector_workers.call_each(core, function, [(True, *arguments)] * count)
     return [item for answer in (function(gym_env, False, *arguments), *answers) for item in answer]
 
