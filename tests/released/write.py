@@ -11,19 +11,17 @@ from pathlib import Path
 
 import torch
 
-from tests.released import runs
+from tests.data.builders import KINDS
+from tests.envs.gym.helpers import collector, seeded
+from tests.evaluation.toys import forking
+from tests.released import later_runs, runs
 
 
 def write(folder):
     expected = {}
     for name, make in runs.COLLECTORS.items():
         torch.manual_seed(0)
-        collector = make(0)
-        iterator = iter(collector)
-        runs.batches(iterator)
-        torch.save(collector.state_dict(), folder / f"collector_{name}.pt")
-        expected[f"collector_{name}"] = runs.plain(runs.batches(iterator))
-        collector.shutdown()
+        expected[f"collector_{name}"] = write_collector(make(0), folder / f"collector_{name}.pt")
     for name, make in runs.SIMULATIONS.items():
         env = make(0)
         runs.play(env, 3, env.reset())
@@ -32,7 +30,7 @@ def write(folder):
     for format in runs.TRAINER_FORMATS:
         os.environ["CKPT_BACKEND"] = "memmap" if format == "memmap" else "torch"
         runs.trainer(format, 16, 0, folder / f"trainer_{format}").train()
-        resumed = runs.trainer(format, 32, 1).load_from_file(folder / f"trainer_{format}")
+        resumed = runs.trainer(format, 32, 0).load_from_file(folder / f"trainer_{format}")
         expected[f"trainer_{format}"] = runs.trained(resumed)
 
     hook = runs.evaluation(0)
@@ -48,7 +46,39 @@ def write(folder):
 
     (folder / "drop_ins.pickle").write_bytes(pickle.dumps(objects := runs.drop_ins()))
     expected["drop_ins"] = runs.plain(runs.use_drop_ins(objects))
-    torch.save(expected, folder / "expected.pt")
+    torch.save(expected | write_later_runs(folder), folder / "expected.pt")
+
+
+def write_collector(made, file):
+    runs.batches(iterator := iter(made))
+    torch.save(made.state_dict(), file)
+    following = runs.plain(runs.batches(iterator))
+    made.shutdown()
+    return following
+
+
+def write_later_runs(folder):
+    expected = {}
+    for name, make in later_runs.ENVS.items():
+        expected[f"env_{name}"] = write_collector(collector(make(), frames=6), folder / f"env_{name}.pt")
+        runs.play(env := seeded(make(), 0), 9, env.reset())
+        torch.save(env.get_simulation_state(), folder / f"simulation_of_{name}.pt")
+        expected[f"simulation_of_{name}"] = runs.plain(runs.play(env, 9))
+        env.close()
+    for name, make in later_runs.PICKLED_ENVS.items():
+        runs.play(env := make(), 9, env.reset())
+        (folder / f"env_{name}.pickle").write_bytes(pickle.dumps(env))
+        expected[f"pickle_of_{name}"] = runs.plain(runs.play(env, 9))
+    for name, make in later_runs.EVALUATORS.items():
+        with forking():
+            later_runs.returns(evaluator := make())
+            torch.save(evaluator.state_dict(), folder / f"evaluator_{name}.pt")
+            expected[f"evaluator_{name}"] = later_runs.returns(evaluator)
+            evaluator.shutdown()
+    (folder / "buffers").mkdir()
+    for name in KINDS:
+        expected[f"buffer_{name}"] = later_runs.samples(name, later_runs.save_buffer(name, folder / "buffers"))
+    return expected
 
 
 if __name__ == "__main__":
