@@ -16,12 +16,12 @@ from torchrl_devicefix.swap import review
 from torchrl_devicefix.swap.catalogue import PACKAGE, all_fixes
 from torchrl_devicefix.swap.overrides import overrides_of
 
-CLASSES = [name for name in torchrl_devicefix.__all__ if name[0].isupper() and "Fix" not in name]
+CLASSES = [name for name in torchrl_devicefix.__all__ if name[0].isupper() and not re.search("Fix|Warning", name)]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 GENERATE = SimpleNamespace(**runpy.run_path(str(ROOT / "tools" / "generate.py")))
-SHARED = ("swap", "devices", "workers", "state", "evaluation")  # each may use those before it
+SHARED = ("swap", "devices", "workers", "state", "simulation", "evaluation")  # each may use those before it
 
 
 def upstream_of(cls):
@@ -91,7 +91,8 @@ def imported_modules(file):
 
 
 def test_areas_keep_to_themselves_and_shared_packages_know_no_area():
-    areas = {GENERATE.area_of(fix.source) for fix in all_fixes().values()}
+    areas = {GENERATE.area_of(fix.source) for fix in all_fixes().values() if not fix.source.startswith(SHARED)}
+    areas.add("trainers.recorder")
 
     def owner(module):
         return max((name for name in (*areas, *SHARED) if f"{module}.".startswith(f"{name}.")), key=len, default=None)

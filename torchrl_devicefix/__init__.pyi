@@ -25,6 +25,7 @@ from .envs.transforms.time_max_pool import TimeMaxPool as TimeMaxPool
 from .envs.transforms.transformed_env import TransformedEnv as TransformedEnv
 from .envs.transforms.vecnorm import VecNorm as VecNorm
 from .envs.transforms.vecnorm import VecNormV2 as VecNormV2
+from .evaluation.statistics.copying import copy_env_state as copy_env_state
 from .modules.actors import Actor as Actor
 from .modules.actors import DecisionTransformerInferenceWrapper as DecisionTransformerInferenceWrapper
 from .modules.actors import DistributionalQValueActor as DistributionalQValueActor
@@ -92,7 +93,7 @@ from .objectives.losses import WorldModelLoss as WorldModelLoss
 from .objectives.updaters import HardUpdate as HardUpdate
 from .objectives.updaters import SoftUpdate as SoftUpdate
 from .objectives.updaters import TargetNetUpdater as TargetNetUpdater
-from .state.statistics.copying import copy_env_state as copy_env_state
+from .state.resume_warning import ResumeWarning as ResumeWarning
 from .swap.switchboard import FixStatus as FixStatus
 from .swap.switchboard import SkippedFixWarning as SkippedFixWarning
 from .swap.switchboard import patch as patch

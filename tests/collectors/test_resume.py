@@ -237,7 +237,7 @@ DAMAGE = {
     "no counter": (without("frames"), KeyError, "lacks 'frames'"),
     "no policy": (without("policy_state_dict"), KeyError, "lacks 'policy_state_dict'"),
     "cut short": (lambda state: with_entry(data=state["devicefix"]["data"][:-9])(state), ValueError, "truncated"),
-    "newer": (with_entry(version=3), ValueError, "format version 3"),
+    "newer": (with_entry(version=99), ValueError, "format version 99"),
     "no dict": (lambda state: [state], TypeError, "got a list"),
     "other policy": (lambda _: state_of(SerialEnv(2, stacked), gaussian_policy(4)), RuntimeError, "Missing key"),
     "other batch": (lambda _: state_of(SerialEnv(1, stacked), linear_policy(4)), ValueError, "fit"),

@@ -139,7 +139,7 @@ def test_a_capturable_optimizer_goes_on_on_the_cpu(tmp_path):
     assert stepped(*target) == pytest.approx(stepped(*source), abs=1e-5)
 
 
-@pytest.mark.fixes("trainers.capturable", match="capturable")
+@pytest.mark.fixes("trainers.from_accelerator", match="capturable")
 def test_a_trainer_with_a_capturable_optimizer_goes_on_on_the_cpu():
     def make(device):
         env = envs.GymEnv("CartPole-v1", device=device)

@@ -107,7 +107,7 @@ def test_a_snapshot_leaves_the_policy_alone(run, route):
 @settings(max_examples=15)
 @given(st.lists(st.tuples(st.sampled_from(["train", "snapshot", "current"]), st.integers(1, 9)), max_size=6))
 def test_it_evaluates_the_weights_that_it_should(operations):
-    policy, own, loaded, trained = constant(0.0), 0.0, 0.0, False
+    policy, own = constant(0.0), 0.0
     with evaluator(Same(), policy) as made:
         for name, tenths in operations:
             if name == "train":
@@ -116,10 +116,17 @@ def test_it_evaluates_the_weights_that_it_should(operations):
             elif name == "snapshot":
                 loaded = tenths / 10
                 assert action_of(made.evaluate(constant(loaded))) == loaded
-            else:  # a policy that nobody trains is the evaluator's, and keeps what was last loaded, as on stock
-                assert action_of(made.evaluate()) == pytest.approx(own if trained else loaded)
-            trained = own != 0
+            else:
+                assert action_of(made.evaluate()) == pytest.approx(own)
             assert policy.module[0].bias.item() == pytest.approx(own)
+
+
+def test_it_says_once_that_earlier_weights_do_not_stay():
+    with evaluator(Same(), constant(0.5)) as made:
+        made.evaluate(constant(0.25))
+        with pytest.warns(UserWarning, match="not the weights that you passed before") as said:
+            actions = [action_of(made.evaluate(weights)) for weights in (None, constant(0.25), None)]
+    assert (actions, sum("passed before" in str(own.message) for own in said)) == ([0.5, 0.25, 0.5], 1)
 
 
 class Gate(nn.Module):

@@ -42,13 +42,19 @@ def test_blank_normalisers_follow_training(way, norm, batched):
 
 
 @pytest.mark.parametrize("way", WAYS)
-def test_statistics_of_its_own_stay(way):
+@pytest.mark.parametrize("norm", NORMS)
+@pytest.mark.parametrize("frozen", [True, False])
+def test_statistics_of_its_own_stay_only_if_the_user_has_frozen_them(way, norm, frozen):
     def make():
-        env = normalised()
+        env = normalised(norm)
         env.rollout(12, break_when_any_done=False, policy=linear())
+        env.transform[0].freeze() if frozen else None
         return env
 
-    assert return_of(way, make(), linear(), trained(normalised(seed=20))) == return_of(way, make(), linear())
+    trainer, prepared = trained(training := normalised(norm, seed=20)), make()
+    if not frozen:
+        copy_env_state(training, prepared)
+    assert return_of(way, make(), linear(), trainer) == return_of(way, prepared, linear())
 
 
 @pytest.mark.parametrize("way", WAYS)

@@ -24,13 +24,14 @@ class Witness(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.seen, self.armed, self.both = {}, threading.Event(), threading.Barrier(2)
+        seen, self.armed, self.both = {}, threading.Event(), threading.Barrier(2)
+        self.seen = lambda: seen  # a copy of the policy shares it
 
     def forward(self, x):
         role = "evaluation" if threading.current_thread() is threading.main_thread() else "collection"
-        if self.armed.is_set() and role not in self.seen and exploration_type() is not None:
+        if self.armed.is_set() and role not in self.seen() and exploration_type() is not None:
             self.both.wait(30)
-            self.seen[role] = (exploration_type(), self.training)
+            self.seen()[role] = (exploration_type(), self.training)
             self.both.wait(30)
         return x
 
@@ -47,7 +48,7 @@ def test_a_collector_on_the_same_policy_keeps_its_mode_and_its_noise(way):
         thread.join(0.001)
     return_of(way, transformed(), policy)
     thread.join()
-    assert witness.seen == {"collection": (RANDOM, True), "evaluation": (DETERMINISTIC, False)}
+    assert witness.seen() == {"collection": (RANDOM, True), "evaluation": (DETERMINISTIC, False)}
 
 
 @pytest.mark.fixes("exploration.per_thread")

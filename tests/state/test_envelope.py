@@ -53,7 +53,7 @@ def test_a_record_cannot_name_code():
 
 
 def test_a_record_that_inflates_past_the_limit_is_refused_before_it_fills_the_memory(monkeypatch):
-    monkeypatch.setattr(envelope, "SIZE_LIMIT", 100 << 20)
+    monkeypatch.setattr(codec, "SIZE_LIMIT", 100 << 20)
     data = torch.frombuffer(bytearray(zlib.compress(bytes(101 << 20), 6)), dtype=torch.uint8)
     tracemalloc.start()
     try:
@@ -67,7 +67,7 @@ def test_a_record_that_inflates_past_the_limit_is_refused_before_it_fills_the_me
 def test_a_record_past_the_limit_does_not_break_a_save(monkeypatch):
     collector = collector_of(stacked())
     state = collector.state_dict()
-    monkeypatch.setattr(envelope, "SIZE_LIMIT", 100)
+    monkeypatch.setattr(codec, "SIZE_LIMIT", 100)
     with pytest.warns(UserWarning, match="left out.*past the limit"):
         assert "devicefix" not in collector.state_dict()
     with pytest.raises(ValueError, match="past the limit"):

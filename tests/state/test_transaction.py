@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from torchrl_devicefix.state.components import guard
+from torchrl_devicefix.state.stateful import guard
 from torchrl_devicefix.state.transaction import needs_guard, on_success, transaction
 
 

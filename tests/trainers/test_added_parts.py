@@ -10,7 +10,7 @@ from torchrl.trainers import TrainerHookBase
 
 from tests.trainers.builders import algorithm_trainer, make_env, plain_trainer, replay_buffer
 from tests.trainers.test_resume import check_resumes, in_formats, options  # noqa: F401
-from torchrl_devicefix.state.host_copies import encode_tensordict
+from torchrl_devicefix.state.encoding import encode_tensordict
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 # ruff: noqa: F811

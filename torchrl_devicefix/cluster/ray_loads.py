@@ -11,7 +11,7 @@ import cloudpickle
 import torchrl.collectors.distributed as stock
 
 from torchrl_devicefix.cluster import ray_actors
-from torchrl_devicefix.state.components import guard
+from torchrl_devicefix.state.stateful import guard
 from torchrl_devicefix.state.transaction import transaction
 from torchrl_devicefix.state.worker_loads import load_in_workers
 from torchrl_devicefix.swap import Fix, Upstream, fix

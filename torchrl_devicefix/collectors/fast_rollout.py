@@ -11,7 +11,7 @@ from torchrl.collectors import Collector
 from torchrl.envs.utils import set_exploration_type
 
 from torchrl_devicefix.collectors.devices import spreads_entries
-from torchrl_devicefix.collectors.resume import finish_loading
+from torchrl_devicefix.collectors.resume import within_a_batch
 from torchrl_devicefix.devices.backends import CPU, stages_uploads
 from torchrl_devicefix.devices.step_mover import StepMover
 from torchrl_devicefix.swap import Fix, StandIn, Upstream, fix
@@ -40,8 +40,7 @@ class CollectorFastRollout(Collector):
     def rollout(self, upstream: Upstream) -> TensorDictBase:
         if not _ROLLOUT.holds(self):
             return upstream()
-        finish_loading(self)
-        with getattr(self, "_following_policy", contextlib.nullcontext)(), torch.no_grad():
+        with within_a_batch(self), getattr(self, "_following_policy", contextlib.nullcontext)(), torch.no_grad():
             if self.pre_collect_hook is not None:
                 self.pre_collect_hook()
             if self.reset_at_each_iter:

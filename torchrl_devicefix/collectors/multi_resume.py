@@ -10,13 +10,13 @@ import torch
 from tensordict import TensorDictBase
 from torchrl.collectors import MultiCollector, MultiSyncCollector
 
-from torchrl_devicefix.collectors.parts import DEFERRED_STREAMS, Streams, guard_counters
 from torchrl_devicefix.collectors.resume import COUNTERS
+from torchrl_devicefix.collectors.run_state import DEFERRED_STREAMS, Streams, guard_counters
 from torchrl_devicefix.devices.backends import started_devices
-from torchrl_devicefix.state import envelope, pending_trajectories
-from torchrl_devicefix.state.components import YES, Stateful, guard, guard_attributes, load_parts, save_parts
+from torchrl_devicefix.state import envelope, pending_trajectories, resume_warning
 from torchrl_devicefix.state.host_copies import copy_state
 from torchrl_devicefix.state.seeds import IS_ANOTHER_RUN
+from torchrl_devicefix.state.stateful import YES, Stateful, guard, guard_attributes, load_parts, save_parts
 from torchrl_devicefix.state.transaction import on_failure, on_success, transaction
 from torchrl_devicefix.state.worker_loads import load_in_workers
 from torchrl_devicefix.swap import Fix, Upstream, adds, fix
@@ -46,6 +46,8 @@ class MultiCollectorResume(MultiCollector):
             lambda: copy_state(save_parts(_parts(self, with_episodes=True))),
             "The main process's policy is left out of the collector's state",
         )
+        workers = (state[f"worker{index}"] for index in range(self.num_workers))
+        resume_warning.warn_at_save(self, [own.get(envelope.KEY, {}).get("reason") for own in workers])
         return state
 
     @fix(FIX)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -12,13 +12,13 @@ from tensordict import TensorDictBase
 from torchrl.collectors import Collector
 from torchrl.envs import ParallelEnv, SerialEnv
 
-from torchrl_devicefix.collectors import parts
+from torchrl_devicefix.collectors import run_state
 from torchrl_devicefix.collectors.mask_keys import mask_keys, with_masks_of
-from torchrl_devicefix.state import envelope, pending_trajectories
-from torchrl_devicefix.state.components import YES, guard, guard_attributes, load_parts, save_parts
-from torchrl_devicefix.state.env_snapshot import has_every_simulation, restore_env, snapshot_env
+from torchrl_devicefix.state import envelope, pending_trajectories, resume_warning
+from torchrl_devicefix.state.env_snapshot import obstacles, restore_env, snapshot_env
 from torchrl_devicefix.state.host_copies import copy_state
 from torchrl_devicefix.state.seeds import IS_ANOTHER_RUN
+from torchrl_devicefix.state.stateful import YES, guard, guard_attributes, load_parts, save_parts
 from torchrl_devicefix.state.streams import bookmark
 from torchrl_devicefix.state.transaction import held_to_the_end, on_failure, transaction
 from torchrl_devicefix.swap import Fix, Upstream, adds, fix
@@ -35,6 +35,9 @@ COUNTERS = ("frames", "iter")
 # Plain values on the instance.
 _NEEDS_RESET = "_needs_reset_after_load"
 _AT_CLOSE = "_env_state_at_close"
+_IN_A_BATCH = "_is_within_a_batch"  # also after one that an error or Ctrl-C has cut short
+_WITHIN_A_BATCH = "the collector was saved in the middle of a batch, or after its last step. Save between two batches."
+_STARTED = "the collector was saved while start() ran. Save after async_shutdown()."
 
 
 class CollectorResume(Collector):
@@ -48,12 +51,19 @@ class CollectorResume(Collector):
         if at_close and "state_dict" in at_close:
             state["env_state_dict"] = at_close["state_dict"]
         state["env_state_dict"] = copy_state(state["env_state_dict"], device=None)  # steps change frames in place
-        if collecting_thread(self) is None:
-            envelope.add_record(
-                state,
-                lambda: _record(self, at_close["snapshot"] if at_close else snapshot_env(self.env)),
-                "The running episode is left out of the collector's state",
-            )
+        reasons = [] if collecting_thread(self) is None else [_STARTED]
+
+        def record() -> dict[str, Any]:
+            own = _record(self, at_close["snapshot"] if at_close else snapshot_env(self.env))
+            reasons.extend(_obstacles(own))
+            return own
+
+        if not reasons:
+            envelope.add_record(state, record, "The running episode is left out of the collector's state")
+        if self.worker_idx is None:
+            resume_warning.warn_at_save(self, reasons)
+        elif reasons and envelope.KEY in state:  # for the main process to say
+            state[envelope.KEY]["reason"] = " ".join(reasons)
         return state
 
     @fix(FIX)
@@ -71,8 +81,8 @@ class CollectorResume(Collector):
 
     @fix(FIX)
     def rollout(self, upstream: Upstream) -> TensorDictBase:
-        finish_loading(self)
-        return upstream()
+        with within_a_batch(self):
+            return upstream()
 
     @fix(FIX)
     def _postproc(self, upstream: Upstream, tensordict_out: TensorDictBase) -> TensorDictBase:
@@ -84,6 +94,7 @@ class CollectorResume(Collector):
     def reset(self, upstream: Upstream, index: Any = None, **kwargs: Any) -> None:
         if index is None:
             self.__dict__.pop(_NEEDS_RESET, None)
+            self.__dict__.pop(_IN_A_BATCH, None)
             pending_trajectories.forget(self)
         pending_trajectories.hand_back(self, getattr(self, "_final_rollout", self._carrier))  # the reset may drop some
         finish_loading(self)
@@ -106,10 +117,27 @@ class CollectorResume(Collector):
         return vars(self).get(_NEEDS_RESET) is None
 
 
+@contextlib.contextmanager
+def within_a_batch(collector: Any) -> Iterator[None]:
+    """Until the block ends well, the env may be a step ahead of the collector's next input."""
+    own, hook = vars(collector), collector.pre_collect_hook
+
+    def before_the_first_step() -> None:
+        own[_IN_A_BATCH] = was_cut_short
+        hook()
+        own[_IN_A_BATCH] = True
+
+    was_cut_short, own[_IN_A_BATCH] = own.get(_IN_A_BATCH, False), True
+    finish_loading(collector)
+    with contextlib.nullcontext() if hook is None else shadowed(collector, _pre_collect_hook=before_the_first_step):
+        yield
+    own[_IN_A_BATCH] = False
+
+
 def finish_loading(collector: Any) -> None:
     """Do what a load leaves to the next batch. A reset at load time would alter the loaded running statistics."""
     vars(collector).pop(_AT_CLOSE, None)
-    parts.Streams(collector).take_effect()
+    run_state.Streams(collector).take_effect()
     if vars(collector).pop(_NEEDS_RESET, False):
         with torch.no_grad():
             carrier = collector.env.reset()
@@ -125,15 +153,21 @@ def _loses_state_on_close(env: Any) -> bool:
 
 
 def _record(collector: Any, env: Mapping[str, Any]) -> dict[str, Any]:
-    between_steps = not vars(collector).get(_NEEDS_RESET) and "next" not in collector._carrier
+    is_within = vars(collector).get(_IN_A_BATCH) or "next" in collector._carrier
+    has_episode = not (is_within or vars(collector).get(_NEEDS_RESET) or obstacles(env))
     return {
         "env": env,
         "worker": collector.worker_idx or 0,
         "mask_keys": mask_keys(collector.policy),
-        "original_policy": parts.OriginalPolicy(collector).state_dict(),
-        **save_parts(parts.stream_parts(collector)),
-        **(save_parts(parts.episode_parts(collector)) if between_steps and has_every_simulation(env) else {}),
+        "original_policy": run_state.OriginalPolicy(collector).state_dict(),
+        **save_parts(run_state.stream_parts(collector)),
+        **(save_parts(run_state.episode_parts(collector)) if has_episode else {}),
+        "is_within_a_batch": bool(is_within),
     }
+
+
+def _obstacles(record: Mapping[str, Any]) -> list[str]:
+    return obstacles(record["env"]) or ([_WITHIN_A_BATCH] if record.get("is_within_a_batch") else [])
 
 
 def _load(
@@ -141,10 +175,12 @@ def _load(
 ) -> None:
     own = vars(collector)
     on_failure(bookmark())
-    parts.guard_counters(collector)
-    guard_attributes(collector, _NEEDS_RESET, _AT_CLOSE, IS_ANOTHER_RUN, parts.DEFERRED_STREAMS)
+    run_state.guard_counters(collector)
+    guard_attributes(collector, _NEEDS_RESET, _AT_CLOSE, _IN_A_BATCH, IS_ANOTHER_RUN, run_state.DEFERRED_STREAMS)
     pending_trajectories.forget(collector)
-    is_clean = not own.get(_NEEDS_RESET) and collector._progress_state_dict()["stepped_frames"] == 0
+    is_clean = (
+        not (own.get(_NEEDS_RESET) or own.get(_IN_A_BATCH)) and collector._progress_state_dict()["stepped_frames"] == 0
+    )
 
     # Cluster collectors hand one state to all their workers, of which only one can be the run that was saved.
     same_run = collector.worker_idx in (None, record.get("worker", collector.worker_idx))
@@ -153,24 +189,32 @@ def _load(
     outcome = restore_env(collector.env, snapshot, env_state, same_run, **options)
     exact = outcome.resumed and record.get("carrier") is not None
     _load_stocks_rest(collector, upstream, state, options, new_ids=not exact)
-    load_parts({"original_policy": parts.OriginalPolicy(collector, options.get("strict", True))}, record)
+    load_parts({"original_policy": run_state.OriginalPolicy(collector, options.get("strict", True))}, record)
 
-    for name in (_NEEDS_RESET, _AT_CLOSE, parts.DEFERRED_STREAMS):
+    for name in (_NEEDS_RESET, _AT_CLOSE, _IN_A_BATCH, run_state.DEFERRED_STREAMS):
         own.pop(name, None)
     own[IS_ANOTHER_RUN] = outcome.another_run
-    if outcome.resumed:  # also where the env has only its streams back, or the policy's noise would repeat
-        load_parts(parts.stream_parts(collector), record)
+    if snapshot is not None and not outcome.another_run:  # also in a new episode, or the policy's noise would repeat
+        load_parts(run_state.stream_parts(collector), record)
     if exact:
-        load_parts(parts.episode_parts(collector), record)
+        load_parts(run_state.episode_parts(collector), record)
     else:  # a collector that has not stepped is at a clean episode's start, unless the load has touched its env
         own[_NEEDS_RESET] = outcome.touched or not is_clean
+    if snapshot is None and env_state is not None:
+        resume_warning.warn(
+            "The env starts a new episode, and may replay earlier ones: the state holds no simulation. To resume "
+            "exactly, save with torchrl_devicefix imported, and not while start() runs."
+        )
+    elif snapshot is not None and outcome.resumed and not exact and not obstacles(snapshot):
+        reason = _WITHIN_A_BATCH if record.get("is_within_a_batch", True) else "the saved run was about to start one."
+        resume_warning.warn(f"The env starts a new episode: {reason}")
 
 
 def _load_policies(collector: Any, state: Mapping[str, Any], record: dict[str, Any], options: dict[str, Any]) -> None:
     if "policy_state_dict" in state and hasattr(collector, "_policy_w_state_dict"):
         guard(collector._policy_w_state_dict)
         collector._policy_w_state_dict.load_state_dict(state["policy_state_dict"], **options)
-    load_parts({"original_policy": parts.OriginalPolicy(collector, options.get("strict", True))}, record)
+    load_parts({"original_policy": run_state.OriginalPolicy(collector, options.get("strict", True))}, record)
 
 
 def _load_stocks_rest(

@@ -11,14 +11,14 @@ from typing import Any
 import torch
 from torchrl import data
 
-from torchrl_devicefix.data import held_back, prefetched, storage_files, stores, variants, writers  # noqa: F401
+from torchrl_devicefix.data import held_back, prefetched, special_buffers, storage_files, stores, writers  # noqa: F401
 from torchrl_devicefix.data.layout import STATE, held_rows_only, setting, within_buffer
 from torchrl_devicefix.data.members import members_of
 from torchrl_devicefix.devices.backends import is_accelerator
 from torchrl_devicefix.state import envelope
-from torchrl_devicefix.state.components import YES
 from torchrl_devicefix.state.envelope import KEY
 from torchrl_devicefix.state.host_copies import copy_state
+from torchrl_devicefix.state.stateful import YES
 from torchrl_devicefix.state.transaction import on_failure, transaction
 from torchrl_devicefix.swap import Upstream, adds, fix
 from torchrl_devicefix.swap.steering import shadowed

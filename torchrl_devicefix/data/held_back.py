@@ -9,10 +9,10 @@ import torch
 from tensordict import TensorDictBase
 from torchrl.envs.transforms import MultiStepTransform
 
-from torchrl_devicefix.data import plain
 from torchrl_devicefix.data.layout import STATE
 from torchrl_devicefix.devices.backends import usable
-from torchrl_devicefix.state.host_copies import decode_tensordict, encode_tensordict
+from torchrl_devicefix.state import encoding
+from torchrl_devicefix.state.encoding import decode_tensordict, encode_tensordict
 from torchrl_devicefix.swap import Upstream, fix
 
 _FROM_A_LOAD = "_buffer_was_loaded"
@@ -58,10 +58,10 @@ class _Queues:
         queues = self._transform.queues
         groups = dict(getattr(queues, "_queues", queues))  # between processes they are kept in a manager
         content = {group: list(queue) for group, queue in groups.items()}, dict(getattr(self._transform, "_stats", {}))
-        return {"queues": plain.encode(content, plain.on_host)}
+        return {"queues": encoding.encode(content, encoding.on_host)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        groups, counts = plain.decode(state["queues"], usable) if state else ({}, {})
+        groups, counts = encoding.decode(state["queues"], usable) if state else ({}, {})
         queues = self._transform.queues
         queues.clear()
         for group, queue in groups.items():

@@ -12,8 +12,8 @@ from torchrl import data
 
 from torchrl_devicefix.data import held_back, samplers
 from torchrl_devicefix.data.layout import Layout
-from torchrl_devicefix.state.components import guard, guard_contents, guard_module, save_parts
 from torchrl_devicefix.state.host_copies import copy_state
+from torchrl_devicefix.state.stateful import guard, guard_contents, guard_module, save_parts
 from torchrl_devicefix.state.transaction import on_success
 from torchrl_devicefix.swap.steering import shadowed
 

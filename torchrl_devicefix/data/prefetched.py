@@ -9,8 +9,9 @@ import torch
 from torch.utils._pytree import tree_leaves
 from torchrl import data
 
-from torchrl_devicefix.data import plain, tables
+from torchrl_devicefix.data import tables
 from torchrl_devicefix.devices.backends import named, usable
+from torchrl_devicefix.state import encoding
 
 
 def split_queue(prefetch_state: Mapping[str, Any], pickled: bool = False) -> tuple[dict[str, Any], Any]:
@@ -23,7 +24,7 @@ def split_queue(prefetch_state: Mapping[str, Any], pickled: bool = False) -> tup
     on_host = all(tensor.is_cpu for tensor in tables.tensors(queue).values())
     if on_host and (pickled or all(type(leaf) is torch.Tensor for leaf in leaves)):
         return dict(prefetch_state), None
-    return {**prefetch_state, "queue": ()}, plain.encode(queue, plain.on_host)
+    return {**prefetch_state, "queue": ()}, encoding.encode(queue, encoding.on_host)
 
 
 def queue_for(buffer: Any, prefetch_state: Any, record: Mapping[str, Any]) -> Any:
@@ -32,7 +33,7 @@ def queue_for(buffer: Any, prefetch_state: Any, record: Mapping[str, Any]) -> An
         return prefetch_state
     queue = prefetch_state["queue"]
     if record.get("queue") is not None:
-        queue = plain.decode(record["queue"], usable)
+        queue = encoding.decode(record["queue"], usable)
     if record.get("compact"):  # stock would not have loaded this buffer at all, let alone refused it
         queue = queue[: buffer._prefetch_cap]
     fits = len(queue) <= buffer._prefetch_cap and isinstance(prefetch_state.get("capacity"), int)
@@ -45,7 +46,7 @@ def move_queue(buffer: Any, saved_device: str | None) -> None:
     if saved_device is not None and saved_device != str(own):
         was = usable(named(saved_device))
         for future in buffer._prefetch_queue:
-            future._result = plain.decode(plain.encode(future.result()), lambda on: own if on == was else on)
+            future._result = encoding.decode(encoding.encode(future.result()), lambda on: own if on == was else on)
 
 
 def device_of(storage: Any) -> torch.device:

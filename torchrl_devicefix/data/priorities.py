@@ -13,7 +13,8 @@ from torchrl import data
 
 from torchrl_devicefix.data import raw_files
 from torchrl_devicefix.data.layout import STATE, Layout
-from torchrl_devicefix.state.components import guard_contents
+from torchrl_devicefix.state.scalars import dtype_named
+from torchrl_devicefix.state.stateful import guard_contents
 from torchrl_devicefix.state.transaction import transaction
 from torchrl_devicefix.swap import Upstream, fix
 
@@ -58,11 +59,11 @@ class SavedPriorities(data.PrioritizedSampler):
     def loads(self, upstream: Upstream, path: str | Path) -> None:
         state = json.loads((Path(path) / _METADATA).read_text())
         for name, file in _FILES.items():
-            raw_files.check_size(Path(path) / file, [int(state["_max_capacity"])], torch.float64)
+            raw_files.check_dump(Path(path) / file, [int(state["_max_capacity"])], torch.float64)
             state[name] = torch.from_numpy(np.fromfile(Path(path) / file))
         value, slot = state["_max_priority"]
         if value is not None:
-            dtype = raw_files.dtype_named(state.get("_max_priority_dtype", str(self.dtype)))
+            dtype = dtype_named(state.get("_max_priority_dtype", str(self.dtype)))
             state["_max_priority"] = torch.tensor(value, dtype=dtype), None if slot is None else torch.tensor(int(slot))
         data.PrioritizedSampler.load_state_dict(self, state)
 

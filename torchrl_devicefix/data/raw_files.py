@@ -10,6 +10,8 @@ from typing import Any, BinaryIO
 
 import torch
 
+from torchrl_devicefix.state.files import shortfall
+
 _CHUNK = 1 << 22
 
 
@@ -47,15 +49,9 @@ def read_next(file: BinaryIO, dtype: torch.dtype, out: torch.Tensor) -> None:
             chunk.copy_(staged)
 
 
-def check_size(path: Path, shape: Any, dtype: torch.dtype) -> None:
-    """Mapping a short file would fill it up with zeros, and tensordict skips one that is missing."""
-    needed, size = math.prod(shape) * dtype.itemsize, path.stat().st_size if path.exists() else 0
-    if size < needed:
-        raise ValueError(f"The replay buffer's dump is truncated: {path} has {size} of {needed} bytes.")
-
-
-def dtype_named(name: str) -> torch.dtype:
-    return getattr(torch, name.removeprefix("torch."))
+def check_dump(path: Path, shape: Any, dtype: torch.dtype) -> None:
+    if lack := shortfall(path, shape, dtype):
+        raise ValueError(f"The replay buffer's dump is truncated: {lack}.")
 
 
 def _chunks(tensor: torch.Tensor) -> Iterator[torch.Tensor]:

@@ -14,10 +14,12 @@ from torch.utils._pytree import tree_leaves, tree_map_with_path, tree_structure,
 from torchrl import data
 from torchrl.data.replay_buffers import utils
 
-from torchrl_devicefix.data import plain, raw_files, storages, tables
+from torchrl_devicefix.data import raw_files, storages, tables
 from torchrl_devicefix.data.layout import STATE, is_within_buffer
-from torchrl_devicefix.state.components import guard_attributes
+from torchrl_devicefix.state import encoding
 from torchrl_devicefix.state.envelope import KEY
+from torchrl_devicefix.state.scalars import dtype_named
+from torchrl_devicefix.state.stateful import guard_attributes
 from torchrl_devicefix.state.transaction import transaction
 from torchrl_devicefix.swap import Upstream, fix, fix_function
 
@@ -147,7 +149,7 @@ def _write_pytree(table: Any, rows: int, path: Path) -> dict[str, Any]:
         (file := path / f"{name}.memmap").parent.mkdir(parents=True, exist_ok=True)
         raw_files.write_rows(file, tensor, rows)
         metadata[name.replace("/", ".")] = {"dtype": str(tensor.dtype), "shape": list(tensor.shape)}
-    torch.save(plain.encode(names), path / _STRUCTURE)
+    torch.save(encoding.encode(names), path / _STRUCTURE)
     return metadata
 
 
@@ -170,11 +172,11 @@ def _mapped_table(path: Path) -> tuple[Any, int]:
 
     def mapped(name: str) -> torch.Tensor:
         entry, file = metadata["metadata"][name.replace("/", ".")], path / f"{name}.memmap"
-        raw_files.check_size(file, entry["shape"], dtype := raw_files.dtype_named(entry["dtype"]))
+        raw_files.check_dump(file, entry["shape"], dtype := dtype_named(entry["dtype"]))
         return MemoryMappedTensor.from_filename(file, dtype, entry["shape"])
 
     if (path / _STRUCTURE).exists():
-        names = plain.decode(torch.load(path / _STRUCTURE, weights_only=True))
+        names = encoding.decode(torch.load(path / _STRUCTURE, weights_only=True))
     else:
         names = _nested(list(metadata["metadata"]))
     return tree_unflatten(list(map(mapped, tree_leaves(names))), tree_structure(names)), metadata["len"]
@@ -207,4 +209,4 @@ def _check_level(path: Path, metadata: dict[str, Any]) -> None:
         elif {"shape", "dtype"} <= entry.keys() and not entry.get("is_nested"):
             files = [path / f"{stem}.memmap" for stem in stems]
             file = next(filter(Path.exists, files), files[0])
-            raw_files.check_size(file, entry["shape"], raw_files.dtype_named(entry["dtype"]))
+            raw_files.check_dump(file, entry["shape"], dtype_named(entry["dtype"]))

@@ -12,13 +12,13 @@ from torch.utils._pytree import tree_map
 from torchrl import data
 from torchrl.data.replay_buffers.storages.tensor import _flip_list
 
-from torchrl_devicefix.data import plain, tables
+from torchrl_devicefix.data import tables
 from torchrl_devicefix.data.layout import STATE, held_rows_only, is_within_buffer, layout_of
 from torchrl_devicefix.devices.backends import is_accelerator, usable
-from torchrl_devicefix.state import envelope
-from torchrl_devicefix.state.components import guard_attributes
+from torchrl_devicefix.state import encoding, envelope
 from torchrl_devicefix.state.envelope import KEY
 from torchrl_devicefix.state.host_copies import without_devices
+from torchrl_devicefix.state.stateful import guard_attributes
 from torchrl_devicefix.state.transaction import transaction
 from torchrl_devicefix.swap import Upstream, fix
 from torchrl_devicefix.swap.steering import shadowed
@@ -31,7 +31,7 @@ def _table_state(self: Any, upstream: Upstream) -> dict[str, Any]:
     bare = {"_storage": {}, "initialized": self.initialized, "_len": self._len}
     if held_rows_only.get():
         rows = tables.held_rows(self)
-        return {**bare, KEY: envelope.stamp(table=rows and plain.encode(tables.pick(table, slice(rows)), _alone))}
+        return {**bare, KEY: envelope.stamp(table=rows and encoding.encode(tables.pick(table, slice(rows)), _alone))}
     try:
         state = upstream()
     except (TypeError, RuntimeError):  # a pytree, or a stack of tensordicts that differ
@@ -42,8 +42,8 @@ def _table_state(self: Any, upstream: Upstream) -> dict[str, Any]:
     if is_tensor_collection(table) and table.is_consolidated():  # torch.save refuses tensors of two types in one block
         keep = _alone
         state["_storage"].update({key: keep(value) for key, value in state["_storage"].items()})
-    if not plain.fits_a_state_dict(table):
-        state[KEY] = envelope.stamp(table=plain.encode(table, keep))
+    if not encoding.fits_a_state_dict(table):
+        state[KEY] = envelope.stamp(table=encoding.encode(table, keep))
     if isinstance(state["_storage"], torch.Tensor):
         state["_storage"] = state["_storage"].detach()  # a memory-mapped one would be saved as its file's name
     return without_devices(state) if is_accelerator(getattr(table, "device", None)) else state
@@ -78,7 +78,7 @@ class SavedListStorage(data.ListStorage):
     @fix(STATE)
     def state_dict(self, upstream: Upstream) -> dict[str, Any]:
         items = self._storage
-        others = {str(slot): plain.encode(item) for slot, item in enumerate(items) if not _is_simple(item)}
+        others = {str(slot): encoding.encode(item) for slot, item in enumerate(items) if not _is_simple(item)}
         with shadowed(self, _storage=[_stand_in(item) for item in items]):
             state = upstream()
         if others:
@@ -102,7 +102,7 @@ class SavedCompressedStorage(data.CompressedListStorage):
         for slot, (item, about) in enumerate(zip(state["_storage"], state["_metadata"], strict=True)):
             kinds = {part["type"] for part in (about, *about.get("fields", {}).values())} if about else set()
             if kinds - {"tensor", "tensordict"} or is_tensor_collection(item):  # upstream keeps these as they came
-                others[str(slot)] = plain.encode((item, about))
+                others[str(slot)] = encoding.encode((item, about))
                 state["_storage"][slot] = state["_metadata"][slot] = None
         return {**state, KEY: envelope.stamp(items=others)} if others else state
 
@@ -112,7 +112,7 @@ class SavedCompressedStorage(data.CompressedListStorage):
             return data.ListStorage.load_state_dict(self, state_dict)
         pairs = list(zip(state_dict["_storage"], state_dict["_metadata"], strict=True))
         for slot, code in _other_items(state_dict).items():
-            pairs[int(slot)] = plain.decode(code, usable)
+            pairs[int(slot)] = encoding.decode(code, usable)
         with transaction():
             guard_attributes(self, "_storage", "_metadata")
             upstream({"_storage": [pair[0] for pair in pairs], "_metadata": [pair[1] for pair in pairs]})
@@ -148,7 +148,7 @@ def load_items(storage: Any, items: list[Any]) -> None:
 
 def load_rows_as_items(storage: Any, table: Any, length: int) -> None:
     rows = (tables.pick(table, row) for row in range(length))
-    load_items(storage, [plain.decode(plain.encode(row), usable) for row in rows])
+    load_items(storage, [encoding.decode(encoding.encode(row), usable) for row in rows])
 
 
 def _in_order(storage: Any, items: list[Any], settled: bool = False) -> list[Any]:
@@ -160,7 +160,7 @@ def _in_order(storage: Any, items: list[Any], settled: bool = False) -> list[Any
 
 def _table_of(state: Mapping[str, Any], ndim: int = 1) -> Any:
     if KEY in state:
-        table = plain.decode(envelope.checked(state[KEY], "storage", "table") or None)
+        table = encoding.decode(envelope.checked(state[KEY], "storage", "table") or None)
         return _with_edits(table, state.get("_storage"))
     saved = state["_storage"]
     if isinstance(saved, torch.Tensor):
@@ -199,7 +199,7 @@ def _items_of(state: Mapping[str, Any]) -> list[Any]:
     others, items = _other_items(state), []
     for slot, item in enumerate(state["_storage"]):
         if str(slot) in others:
-            item = plain.decode(others[str(slot)], usable)
+            item = encoding.decode(others[str(slot)], usable)
         elif isinstance(item, dict):
             device = getattr(item, "_metadata", {}).get("", {}).get("device")
             item = TensorDict().load_state_dict(without_devices(item), strict=False, assign=True).clone()
@@ -216,7 +216,7 @@ def _other_items(state: Mapping[str, Any]) -> Mapping[str, Any]:
 
 def _is_simple(item: Any) -> bool:
     """A tensordict on an accelerator is not, because its state dict would name a device that others cannot read."""
-    return plain.fits_a_state_dict(item) and (isinstance(item, torch.Tensor) or not is_accelerator(item.device))
+    return encoding.fits_a_state_dict(item) and (isinstance(item, torch.Tensor) or not is_accelerator(item.device))
 
 
 def _stand_in(item: Any) -> Any:
@@ -225,7 +225,7 @@ def _stand_in(item: Any) -> Any:
         return item
     if is_tensor_collection(item):
         return None if _has_ragged_keys(item) else without_devices(item.state_dict())
-    is_plain = all(map(torch.is_tensor, item.values())) if isinstance(item, dict) else type(item) in plain.SCALARS
+    is_plain = all(map(torch.is_tensor, item.values())) if isinstance(item, dict) else type(item) in encoding.SCALARS
     return item if is_plain else None
 
 

@@ -26,7 +26,7 @@ from torchrl.data import LazyMemmapStorage
 from torchrl_devicefix.data import raw_files
 from torchrl_devicefix.data.layout import Layout, layout_of
 from torchrl_devicefix.data.row_backups import back_up
-from torchrl_devicefix.state.components import guard_attributes, guard_contents
+from torchrl_devicefix.state.stateful import guard_attributes, guard_contents
 from torchrl_devicefix.state.transaction import on_failure, on_success, transaction
 from torchrl_devicefix.swap.steering import shadowed
 

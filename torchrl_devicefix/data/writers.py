@@ -12,6 +12,7 @@ from torchrl import data
 
 from torchrl_devicefix.data import raw_files
 from torchrl_devicefix.data.layout import STATE
+from torchrl_devicefix.state.scalars import dtype_named
 from torchrl_devicefix.swap import Upstream, fix
 from torchrl_devicefix.swap.steering import shadowed
 
@@ -24,8 +25,8 @@ class SavedRoundRobinWriter(data.RoundRobinWriter):
     def loads(self, upstream: Upstream, path: str | Path) -> None:
         metadata = json.loads((Path(path) / "metadata.json").read_text())
         if shape := metadata.get("generation_shape"):
-            dtype = raw_files.dtype_named(metadata["generation_dtype"])
-            raw_files.check_size(Path(path) / "generation.memmap", shape, dtype)
+            dtype = dtype_named(metadata["generation_dtype"])
+            raw_files.check_dump(Path(path) / "generation.memmap", shape, dtype)
         upstream(path)
 
 
@@ -55,7 +56,7 @@ class SavedMaxValueWriter(data.TensorDictMaxValueWriter):
         if "rank_key" not in metadata:
             raise ValueError(_NOT_RANKED)
         file = Path(path) / "current_top_values.memmap"
-        raw_files.check_size(file, metadata["shape"], raw_files.dtype_named(metadata["dtype"]))
+        raw_files.check_dump(file, metadata["shape"], dtype_named(metadata["dtype"]))
         upstream(path)
         if isinstance(self._rank_key, list):  # JSON makes one of a nested key
             self._rank_key = tuple(self._rank_key)

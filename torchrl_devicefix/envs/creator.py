@@ -9,8 +9,8 @@ import torch
 import torchrl.envs
 from tensordict import TensorDictBase
 
-from torchrl_devicefix.state.components import YES, guard_contents
-from torchrl_devicefix.state.statistics.running_stats import overwrite
+from torchrl_devicefix.state.running_stats import overwrite
+from torchrl_devicefix.state.stateful import YES, guard_contents
 from torchrl_devicefix.state.transaction import transaction
 from torchrl_devicefix.swap import Fix, Upstream, adds, fix
 

@@ -8,7 +8,6 @@ from torchrl.envs import EnvBase
 
 from torchrl_devicefix.state.seeds import note_seed
 from torchrl_devicefix.swap import Fix, Upstream, fix_function
-from torchrl_devicefix.swap.steering import calling_instances
 
 FIX = Fix(
     "envs.seeds",
@@ -21,7 +20,7 @@ FIX = Fix(
 def _set_seed(env: Any, upstream: Upstream, seed: Any = None, *args: Any, **kwargs: Any) -> Any:
     result = upstream(seed, *args, **kwargs)
     # torchrl's own envs, and those written after its tutorial, draw a 64-bit seed when they are given none.
-    drawn = isinstance(seed, int) and seed >> 32 and any(own is env for own in calling_instances(EnvBase, "__init__"))
-    if not drawn:
+    is_being_built = "_is_spec_locked" not in vars(env)
+    if not (is_being_built and isinstance(seed, int) and seed >> 32):
         note_seed(env, seed)
     return result

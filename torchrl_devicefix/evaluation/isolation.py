@@ -4,21 +4,17 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 from torch import nn
-from torchrl.envs import EnvBase, ParallelEnv, SerialEnv, VecNorm, VecNormV2
+from torchrl.envs import EnvBase, SerialEnv, VecNorm, VecNormV2
 from torchrl.record import VideoRecorder
 
-from torchrl_devicefix.state.statistics.gym_normalisers import moments_kept
-from torchrl_devicefix.state.statistics.running_stats import steps_seen
-from torchrl_devicefix.workers.calls import call_in_workers, has_lost_a_worker
+from torchrl_devicefix.evaluation.statistics.gym_normalisers import moments_kept
+from torchrl_devicefix.state.running_stats import COUNT_WITHOUT_STEPS, counts_of, has_seen_no_step
+from torchrl_devicefix.workers.calls import call_in_workers, held_in_workers
 from torchrl_devicefix.workers.nesting import batched_base
-
-# The reset and the step that an EnvCreator takes, and so every batched env.
-_PROBING_STEPS = 2
-_held_in_this_worker: list[ExitStack] = []
 
 
 @contextmanager
@@ -34,14 +30,8 @@ def evaluating(*subjects: object) -> Iterator[list[str]]:
 @contextmanager
 def evaluating_in_workers(owner: Any) -> Iterator[list[str]]:
     """The same in each worker of a ParallelEnv or of a collector."""
-    answers, failed = call_in_workers(owner, _start_evaluating), True
-    try:
+    with held_in_workers(owner, _evaluating_worker) as answers:
         yield [name for names in answers for name in names]
-        failed = False
-    finally:
-        # After a worker's death there is nothing to put back, and the error that matters is already on its way.
-        if not (owner.is_closed or has_lost_a_worker(owner) if isinstance(owner, ParallelEnv) else owner.closed):
-            call_in_workers(owner, _stop_evaluating, [(failed,)] * owner.num_workers)
 
 
 def warn_of_blank(normalisers: list[str]) -> None:
@@ -59,10 +49,9 @@ def _hold(subject: object, undo: ExitStack) -> list[str]:
         undo.enter_context(_eval_mode(subject))
         for module in subject.modules():
             if isinstance(module, VecNorm | VecNormV2) and getattr(module, "stateful", True):
-                steps = steps_seen(module)
-                if max(steps, default=0) <= _PROBING_STEPS:
+                if is_blank := has_seen_no_step(module):
                     blank.append(f"{type(module).__name__}(keys={list(module.in_keys)})")
-                is_usable = all(steps) and (module.frozen or max(steps, default=0) > _PROBING_STEPS)
+                is_usable = all(counts_of(module)) and not is_blank
                 undo.enter_context(_statistics_kept(module, is_usable))
             elif isinstance(module, VideoRecorder):
                 undo.enter_context(_frames_dropped_on_error(module))
@@ -96,11 +85,11 @@ def _set_mode(module: nn.Module, training: bool) -> None:
 
 @contextmanager
 def _statistics_kept(norm: VecNorm | VecNormV2, is_usable: bool) -> Iterator[None]:
-    during: dict[str, object] = {"frozen": is_usable}
+    during: dict[str, object] = {"frozen": is_usable, COUNT_WITHOUT_STEPS: None}
     if not is_usable:  # Frozen, statistics without data would give NaN. They learn on a copy that is thrown away.
         names = ["_loc", "_var", "_count", "initialized"] if isinstance(norm, VecNormV2) else ["_td"]
         during |= {name: None if (value := getattr(norm, name)) is None else value.clone() for name in names}
-    before = {name: getattr(norm, name) for name in during}
+    before = {name: getattr(norm, name, ()) for name in during}
     try:
         for name, value in during.items():
             setattr(norm, name, value)
@@ -120,13 +109,5 @@ def _frames_dropped_on_error(video: VideoRecorder) -> Iterator[None]:
         raise
 
 
-def _start_evaluating(worker: Any) -> list[str]:
-    undo = ExitStack()
-    blank = undo.enter_context(evaluating(*([worker] if isinstance(worker, EnvBase) else [worker.policy, worker.env])))
-    _held_in_this_worker.append(undo)
-    return blank
-
-
-def _stop_evaluating(_worker: Any, failed: bool) -> None:
-    error = RuntimeError("The evaluation failed.") if failed else None
-    _held_in_this_worker.pop().__exit__(type(error) if error else None, error, None)
+def _evaluating_worker(worker: Any) -> AbstractContextManager[list[str]]:
+    return evaluating(*([worker] if isinstance(worker, EnvBase) else [worker.policy, worker.env]))

@@ -5,12 +5,13 @@ torch tells a child neither whether the load is strict nor when it is over, so b
 
 from __future__ import annotations
 
-import inspect
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import nn
+
+from torchrl_devicefix.swap.steering import frames_of
 
 _TORCH_LOAD = nn.Module.load_state_dict.__code__
 
@@ -48,14 +49,12 @@ class _OnceMore(OrderedDict[Any, Any]):
 
 def parent_load(errors: list[str]) -> ParentLoad | None:
     """The call that collects its errors in this list. ``None`` under a loader other than torch's."""
-    frame = inspect.currentframe()
-    while frame is not None:
+    for frame in frames_of():
         if frame.f_code is _TORCH_LOAD and (names := frame.f_locals).get("error_msgs") is errors:
             root = names["self"]
             tables = (module._load_state_dict_post_hooks for module in root.modules())
             may_forgive = any(getattr(table, "hooks", table) for table in tables)
             return ParentLoad(root, bool(names["strict"]) and not may_forgive, names.get("metadata"))
-        frame = frame.f_back
     return None
 
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from torchrl.checkpoint import Checkpoint, GlobalRNGState
 
-from torchrl_devicefix.state.components import guard, guard_contents
 from torchrl_devicefix.state.files import check_complete
+from torchrl_devicefix.state.stateful import guard, guard_contents
 from torchrl_devicefix.state.streams import bookmark
 from torchrl_devicefix.state.transaction import needs_guard, on_failure
 

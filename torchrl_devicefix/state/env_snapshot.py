@@ -7,8 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import enum
-import logging
-import warnings
 from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -18,22 +16,19 @@ from torchrl.envs.transforms import RandomTruncationTransform, VecGymEnvTransfor
 
 from torchrl_devicefix.devices.backends import CPU
 from torchrl_devicefix.devices.location import spec_devices
-from torchrl_devicefix.state import envelope, seeds
-from torchrl_devicefix.state.components import guard_contents, guard_module
-from torchrl_devicefix.state.host_copies import copy_state, decode_tensordict, encode_tensordict
+from torchrl_devicefix.state import resume_warning, seeds
+from torchrl_devicefix.state.encoding import decode_tensordict, encode_tensordict
+from torchrl_devicefix.state.envelope import NEEDS_RESET
+from torchrl_devicefix.state.host_copies import copy_state
+from torchrl_devicefix.state.stateful import guard_attributes, guard_contents, guard_module
 from torchrl_devicefix.state.streams import bookmark, read_streams, set_streams
 from torchrl_devicefix.state.transaction import on_failure, transaction
 from torchrl_devicefix.state.worker_loads import load_in_workers
+from torchrl_devicefix.swap.catalogue import PACKAGE
 from torchrl_devicefix.workers.calls import call_in_workers
 from torchrl_devicefix.workers.nesting import batched_base, layers
 
 Snapshot = Mapping[str, Any]
-# What upstream's transforms know of the running episode and leave out of their state dicts.
-_EPISODE_ATTRIBUTES = {RandomTruncationTransform: ("_horizons", "_first_episode", "_initialized")}
-
-
-# True in the state of a simulation that holds its random streams and statistics, but not its running episode.
-NEEDS_RESET = "needs_reset"
 
 
 class _Extent(enum.IntEnum):
@@ -48,7 +43,7 @@ class Outcome(NamedTuple):
     """What a load has done to an env.
 
     Attributes:
-        resumed: All of the snapshot is back. ``has_every_simulation`` says whether that includes the episodes.
+        resumed: All of the snapshot is back. ``obstacles`` says whether that includes the episodes.
         touched: The episode that it was in cannot go on.
         another_run: It has another seed than the saved one.
     """
@@ -71,7 +66,8 @@ def restore_env(
         if snapshot is None:
             return _load(env, None, state, _Extent.STATISTICS, False, options)
         saved = [leaf.get("seeds") for leaf in _leaves(snapshot)]
-        same_run = same_run and all(map(seeds.is_same_run, _seeds_given(env), saved))
+        has_same_seeds = all(map(seeds.is_same_run, _seeds_given(env), saved))
+        same_run = same_run and has_same_seeds
         misfit = reason = _other_shapes(snapshot["shapes"], _shapes(env)) or _other_nesting(env, snapshot)
         # The episode, else the statistics of all transforms, else what stock would load.
         lesser = _Extent.STREAMS if same_run else _Extent.STATISTICS
@@ -90,23 +86,43 @@ def restore_env(
                     raise
                 reason = reason or str(error).strip().rpartition("\n")[2].rstrip(".")
         if reason:
-            warnings.warn(f"The env is not the one that was saved, so it starts a new episode: {reason}.", stacklevel=4)
-    if not same_run:
-        logging.getLogger("torchrl_devicefix").info("The env has another seed than the saved one, and keeps its own.")
+            resume_warning.warn(
+                f"The env is not the one that was saved, so it starts a new episode: {reason}. To resume exactly, "
+                "build it alike."
+            )
+        elif not same_run:
+            cause = (
+                "has another seed than the saved one" if not has_same_seeds else "was given the state of another worker"
+            )
+            resume_warning.warn(
+                f"The env {cause}, so it starts a new episode on its own random streams. To resume exactly, give it "
+                "the saved seed or none, and its own state."
+            )
+        elif reasons := obstacles(snapshot) or ([] if outcome.resumed else ["the env has no set_simulation_state()."]):
+            resume_warning.warn(f"The env starts a new episode: {' '.join(reasons)}")
     return outcome._replace(another_run=not same_run)
 
 
-def has_every_simulation(snapshot: Snapshot) -> bool:
-    states = [leaf["simulation"] for leaf in _leaves(snapshot)]
-    return not any(own is None or (isinstance(own, Mapping) and own.get(NEEDS_RESET) is True) for own in states)
+def obstacles(snapshot: Snapshot) -> list[str]:
+    """Why the snapshot does not hold every running episode."""
+    reasons = []
+    for leaf in _leaves(snapshot):
+        if (own := leaf["simulation"]) is None:
+            reasons.append(leaf.get("reason") or "its simulation was not saved.")
+        elif isinstance(own, Mapping) and own.get(NEEDS_RESET) is True:
+            reasons.append(str(own.get("reason") or "its state says that it needs a reset."))
+    return list(dict.fromkeys(reasons))
 
 
-def unseal_simulation(state: Any) -> dict[str, Any]:
-    """The record in what a user has passed to ``set_simulation_state``."""
-    if not isinstance(state, Mapping) or "data" not in state:
-        found = f"the keys {list(state)}" if isinstance(state, Mapping) else f"a {type(state).__name__}"
-        raise ValueError(f"Expected a simulation state from get_simulation_state(), but got {found}.")
-    return envelope.unseal(state, "simulation")
+def has_own_simulation_methods(env: object) -> bool:
+    """Whether its class has written them itself. The class is asked, since wrappers pass unknown attributes on."""
+    found = (getattr(type(env), name, None) for name in ("get_simulation_state", "set_simulation_state"))
+    is_of_the_rule = (
+        f"{PACKAGE}.simulation.",
+        f"{PACKAGE}.envs.simulation_state",
+        f"{PACKAGE}.envs.dm_control.simulation_state",
+    )
+    return any(own is not None and not own.__module__.startswith(is_of_the_rule) for own in found)
 
 
 def _leaves(snapshot: Snapshot) -> list[Snapshot]:
@@ -122,37 +138,68 @@ def _seeds_given(env: EnvBase) -> list[tuple[int, ...]]:
 def _snapshot(env: EnvBase, whole: bool, owns_process: bool) -> dict[str, Any]:
     *transformed, base = layers(env)
     transforms = [_snapshot_transform(layer.transform, whole or layer is not env) for layer in transformed]
-    snapshot: dict[str, Any] = {"transforms": transforms}
+    snapshot: dict[str, Any] = {"transforms": transforms, "masks": [_action_masks(layer) for layer in layers(env)]}
     if isinstance(base, SerialEnv | ParallelEnv):
         arguments = [(whole or base is not env, isinstance(base, ParallelEnv))] * base.num_workers
         snapshot["workers"] = call_in_workers(base, _snapshot, arguments)
         # Workers take all that is not an action from these, and a partial reset shows them to the transforms.
         snapshot["buffers"] = encode_tensordict(base.shared_tensordict_parent) if base._use_buffers else None
     else:
-        snapshot |= {"simulation": _simulation_of(base), "seeds": seeds.seeds_of_run(base)}
+        snapshot |= {**_simulation_of(base), "seeds": seeds.seeds_of_run(base)}
     if owns_process:
         snapshot["random"] = read_streams(spec_devices(env), with_python=True)
     return snapshot
+
+
+def _episode_attributes(transform: Any) -> tuple[str, ...]:
+    """What upstream's transforms know of the running episode and leave out of their state dicts."""
+    return ("_horizons", "_first_episode", "_initialized") if isinstance(transform, RandomTruncationTransform) else ()
 
 
 def _snapshot_transform(transform: Any, with_state: bool) -> dict[str, Any]:
     attributes = {
         path: {name: getattr(module, name) for name in names if hasattr(module, name)}
         for path, module in transform.named_modules()
-        for kind, names in _EPISODE_ATTRIBUTES.items()
-        if isinstance(module, kind)
+        if (names := _episode_attributes(module))
     }
     state = transform.state_dict()
     metadata = getattr(state, "_metadata", None)  # workers and some formats drop it from stock's entry
     return copy_state({"state": state if with_state else None, "metadata": metadata, "attributes": attributes})
 
 
-def _simulation_of(env: EnvBase) -> Any:
-    # Asked of the class, because a wrapper passes unknown attributes on to what it wraps.
-    if hasattr(type(env), "get_simulation_state"):
-        with contextlib.suppress(NotImplementedError):
-            return copy_state(env.get_simulation_state())
-    return None
+def _simulation_of(env: Any) -> dict[str, Any]:
+    if not hasattr(type(env), "get_simulation_state"):
+        return {"simulation": None, "reason": f"{type(env).__name__} has no get_simulation_state()."}
+    try:
+        is_own = has_own_simulation_methods(env)
+        return {"simulation": copy_state(env.get_simulation_state()) if is_own else env._save_simulation()}
+    except NotImplementedError as error:
+        return {
+            "simulation": None,
+            "reason": f"{str(error).rstrip('.') or 'its get_simulation_state() is not implemented'}.",
+        }
+
+
+def _masked_specs(env: EnvBase) -> dict[str, Any]:
+    """Steps write the legal actions into these, and a random policy reads them."""
+    with contextlib.suppress(RuntimeError):  # an ObservationNorm has no statistics yet
+        return {
+            str(key): spec
+            for key, spec in env.full_action_spec.items(True, True)
+            if "mask" in getattr(spec, "__dict__", ())
+        }
+    return {}
+
+
+def _action_masks(env: EnvBase) -> dict[str, Any]:
+    return copy_state({key: spec.mask for key, spec in _masked_specs(env).items() if spec.mask is not None})
+
+
+def _set_action_masks(env: EnvBase, masks: Mapping[str, Any]) -> None:
+    for key, spec in _masked_specs(env).items() if masks else ():
+        if key in masks:
+            guard_attributes(spec, "mask")
+            spec.update_mask(masks[key].to(spec.device or CPU))
 
 
 def _load(
@@ -186,7 +233,9 @@ def _load(
         if snapshot is not None and not resume:
             touched |= _load_statistics(base, snapshot, with_streams=extent is _Extent.STREAMS)
         resume = resume and snapshot is not None and _load_simulation(base, snapshot)
-    if resume and snapshot and owns_process and "random" in snapshot:
+    for layer, masks in zip(layers(env), snapshot.get("masks", ()) if resume and snapshot else (), strict=False):
+        _set_action_masks(layer, masks)
+    if extent >= _Extent.STREAMS and snapshot and owns_process and "random" in snapshot:
         on_failure(bookmark(spec_devices(env)))
         set_streams(snapshot["random"], spec_devices(env))
     return Outcome(resume, touched or resume)
@@ -208,28 +257,33 @@ def _load_transform(env: TransformedEnv, saved: Snapshot, state: Any, resume: bo
         if isinstance(module, VecGymEnvTransform):  # it would answer the next reset with a frame from before the load
             module._memo = {}
     for path, module in env.transform.named_modules() if resume else ():
-        for name, value in copy_state(saved["attributes"].get(path, {}), env.device or CPU).items():
-            setattr(module, name, value)
+        values = copy_state(saved["attributes"].get(path, {}), env.device or CPU)
+        for name in values.keys() & _episode_attributes(module):
+            setattr(module, name, values[name])
 
 
 def _load_simulation(env: Any, snapshot: Snapshot) -> bool:
     if snapshot["simulation"] is None or not hasattr(type(env), "set_simulation_state"):
         return False
-    if not hasattr(type(env), "_undoes_failed_simulation_loads") and (before := _simulation_of(env)) is not None:
-        on_failure(env.set_simulation_state, before)
-    env.set_simulation_state(copy_state(snapshot["simulation"]))
+    if not has_own_simulation_methods(env):
+        env._load_simulation(snapshot["simulation"])
+    else:
+        if (
+            not hasattr(type(env), "_undoes_failed_simulation_loads")
+            and (before := _simulation_of(env)["simulation"]) is not None
+        ):
+            on_failure(env.set_simulation_state, before)
+        env.set_simulation_state(copy_state(snapshot["simulation"]))
     seeds.join_run(env, snapshot.get("seeds", seeds.seeds_of_run(env)))
     return True
 
 
 def _load_statistics(env: Any, snapshot: Snapshot, with_streams: bool) -> bool:
     """Those that a simulation holds itself, as in Gymnasium's wrappers, if they fit. Say if that has changed it."""
-    if snapshot["simulation"] is None or not hasattr(type(env), "_set_simulation_statistics"):
-        return False
-    before = _simulation_of(env)
-    with contextlib.suppress(ValueError):
-        env._set_simulation_statistics(snapshot["simulation"], with_streams)
-    return _simulation_of(env) != before
+    if snapshot["simulation"] is not None and hasattr(type(env), "_load_statistics"):
+        with contextlib.suppress(ValueError):  # also a state that the env's own class has written
+            return env._load_statistics(snapshot["simulation"], with_streams)
+    return False
 
 
 def _by_worker(state: Any, count: int) -> list[Any]:

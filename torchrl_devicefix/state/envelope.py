@@ -6,20 +6,18 @@ the way, and ``torch.distributed.checkpoint`` loads a tensor only into one of th
 
 from __future__ import annotations
 
-import warnings
 import zlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
-from torchrl_devicefix.state import codec
-from torchrl_devicefix.state.migrations import FROM_VERSION_1
+from torchrl_devicefix.state import codec, migrations, resume_warning
 
 KEY = "devicefix"
-VERSION = 2
-SIZE_LIMIT = 1 << 30
-_CHUNK = 1 << 24
+VERSION = 3
+# True in the state of a simulation that holds its random streams and statistics, but not its running episode.
+NEEDS_RESET = "needs_reset"
 
 
 def stamp(**fields: Any) -> dict[str, Any]:
@@ -28,7 +26,7 @@ def stamp(**fields: Any) -> dict[str, Any]:
 
 
 def is_readable(entry: object) -> bool:
-    return isinstance(entry, Mapping) and entry.get("version") in (1, VERSION)
+    return isinstance(entry, Mapping) and entry.get("version") in range(1, VERSION + 1)
 
 
 def note(metadata: Mapping[str, Any], name: str) -> Mapping[str, Any]:
@@ -47,7 +45,7 @@ def checked(entry: Any, owner: str, field: str) -> Any:
 
 def seal(record: Mapping[str, Any]) -> dict[str, Any]:
     data = codec.dumps(record)
-    _check_size(len(data) + 4)
+    codec.check_size(len(data) + 4)
     return stamp(data=data + _checksum(data))
 
 
@@ -56,14 +54,24 @@ def unseal(entry: Any, owner: str) -> dict[str, Any]:
     data = checked(entry, owner, "data")
     try:
         data = data.cpu().contiguous().numpy().data if isinstance(data, torch.Tensor) else memoryview(data)
-        _check_size(len(data))
+        codec.check_size(len(data))
         if entry["version"] == 1:
-            return FROM_VERSION_1[owner](_inflated(data))
-        if _checksum(data[:-4]) != data[-4:]:
+            record = migrations.from_version_1(owner, codec.inflated(data))
+        elif _checksum(data[:-4]) == data[-4:]:
+            record = dict(codec.loads(data[:-4]))
+        else:
             raise ValueError("its checksum is wrong")
-        return dict(codec.loads(data[:-4]))
+        return record if entry["version"] == VERSION else migrations.from_version_2(owner, record)
     except Exception as error:
         raise ValueError(f"The {owner}'s state is truncated or damaged: {error}.") from error
+
+
+def unseal_simulation(state: Any) -> dict[str, Any]:
+    """The record in what a user has passed to ``set_simulation_state``."""
+    if not isinstance(state, Mapping) or "data" not in state:
+        found = f"the keys {list(state)}" if isinstance(state, Mapping) else f"a {type(state).__name__}"
+        raise ValueError(f"Expected a simulation state from get_simulation_state(), but got {found}.")
+    return unseal(state, "simulation")
 
 
 def add_record(state: dict[str, Any], record: Callable[[], Mapping[str, Any]], lost: str) -> None:
@@ -71,7 +79,7 @@ def add_record(state: dict[str, Any], record: Callable[[], Mapping[str, Any]], l
     try:
         state[KEY] = seal(record())
     except Exception as error:
-        warnings.warn(f"{lost}, because {str(error).strip() or repr(error)}.", stacklevel=4)
+        resume_warning.warn(f"{lost}, because {str(error).strip() or repr(error)}.")
 
 
 def read_record(state: Any, owner: str, *required: str) -> dict[str, Any] | None:
@@ -85,17 +93,3 @@ def read_record(state: Any, owner: str, *required: str) -> dict[str, Any] | None
 
 def _checksum(data: Any) -> bytes:
     return zlib.crc32(data).to_bytes(4, "little")
-
-
-def _check_size(size: int) -> None:
-    if size > SIZE_LIMIT:
-        raise ValueError(f"its record is past the limit of {SIZE_LIMIT >> 20} MiB")
-
-
-def _inflated(data: Any) -> bytes:
-    """Counts before it keeps anything, so that a record past the limit never fills the memory."""
-    counter, size = zlib.decompressobj(), 0
-    for start in range(0, len(data), _CHUNK >> 10):  # zlib inflates a thousandfold at most
-        size += len(counter.decompress(data[start : start + (_CHUNK >> 10)]))
-        _check_size(size)
-    return zlib.decompress(data)

@@ -14,6 +14,8 @@ import torch
 from filelock import FileLock
 from torchrl.checkpoint import Checkpoint, CheckpointError
 
+from torchrl_devicefix.state.scalars import dtype_named
+
 _READY, _GONE = ".ready", ".gone"
 
 
@@ -63,7 +65,7 @@ def settle(folder: Path) -> None:
 def check_complete(path: str | Path, components: Collection[str] | None = None) -> None:
     """Raise ``CheckpointError`` if a file of a checkpoint folder, or of these components in it, is missing or short.
 
-    Memory mapping would fill a short one up with zeros. An archive has checksums.
+    An archive has checksums.
     """
     if not (root := Path(path).expanduser()).is_dir():
         return
@@ -81,11 +83,12 @@ def check_complete(path: str | Path, components: Collection[str] | None = None) 
             continue
         for name, entry in entries.items() if isinstance(entries, dict) else ():
             file = index.parent / f"{name}.memmap"
-            if file.is_file() and file.stat().st_size < (size := _bytes_of(entry)):
-                raise CheckpointError(f"The checkpoint is truncated: {file} has {file.stat().st_size} of {size} bytes.")
+            is_tensor = isinstance(entry, dict) and not entry.get("is_nested") and {"shape", "dtype"} <= entry.keys()
+            if is_tensor and file.is_file() and (lack := shortfall(file, entry["shape"], dtype_named(entry["dtype"]))):
+                raise CheckpointError(f"The checkpoint is truncated: {lack}.")
 
 
-def _bytes_of(entry: object) -> int:
-    if not isinstance(entry, dict) or entry.get("is_nested") or not {"shape", "dtype"} <= entry.keys():
-        return 0
-    return math.prod(entry["shape"]) * getattr(torch, entry["dtype"].removeprefix("torch.")).itemsize
+def shortfall(file: Path, shape: Iterable[int], dtype: torch.dtype) -> str | None:
+    """Mapping a short file would fill it up with zeros, and tensordict skips one that is missing."""
+    needed, size = math.prod(shape) * dtype.itemsize, file.stat().st_size if file.exists() else 0
+    return f"{file} has {size} of {needed} bytes" if size < needed else None

@@ -6,17 +6,6 @@ import copy
 from typing import Any
 
 import torch
-from tensordict import (
-    LazyStackedTensorDict,
-    MetaData,
-    NonTensorData,
-    NonTensorStack,
-    TensorDict,
-    TensorDictBase,
-    UnbatchedTensor,
-    is_tensorclass,
-)
-from torch.utils._pytree import SUPPORTED_NODES
 
 from torchrl_devicefix.devices.backends import CPU
 
@@ -48,50 +37,3 @@ def without_devices(state: Any) -> Any:
             if isinstance(entry, dict) and "device" in entry:
                 entry["device"] = None
     return copied
-
-
-def encode_tensordict(data: Any) -> Any:
-    """Turn a tensordict into dicts and host tensors, which ``torch.load(weights_only=True)`` accepts."""
-    if isinstance(data, UnbatchedTensor):
-        return {"unbatched": copy_state(data._base_tensor()), "batch_size": list(data.batch_size)}
-    if isinstance(data, torch.Tensor):
-        return copy_state(data)
-    if isinstance(data, NonTensorData):
-        return {"value": data.data, "batch_size": list(data.batch_size)}
-    if isinstance(data, MetaData):
-        return {"value": data.data, "batch_size": list(data.batch_size), "class": _name_of(type(data))}
-    if is_tensorclass(data) and not isinstance(data, NonTensorStack):
-        fields = encode_tensordict(data._tensordict)
-        return {"class": _name_of(type(data)), "fields": fields, "other_fields": dict(data._non_tensordict)}
-    if isinstance(data, LazyStackedTensorDict):
-        rows = [encode_tensordict(row) for row in data.tensordicts]
-        return {"rows": rows, "dim": data.stack_dim, "non_tensor": isinstance(data, NonTensorStack)}
-    entries = {key: encode_tensordict(value) for key, value in data.items()}
-    return {"entries": entries, "batch_size": list(data.batch_size), "names": data._maybe_names()}
-
-
-def decode_tensordict(encoded: Any) -> TensorDictBase:
-    if isinstance(encoded, torch.Tensor):
-        return encoded.clone()
-    if "unbatched" in encoded:
-        return UnbatchedTensor(encoded["unbatched"].clone(), batch_size=encoded["batch_size"])
-    if "value" in encoded:
-        cls = (_class_named(encoded["class"]) or MetaData) if "class" in encoded else NonTensorData
-        return cls(encoded["value"], batch_size=encoded["batch_size"])
-    if "fields" in encoded:
-        fields, cls = decode_tensordict(encoded["fields"]), _class_named(encoded["class"])
-        return fields if cls is None else cls._from_tensordict(fields, dict(encoded["other_fields"]))
-    if "rows" in encoded:
-        stack = NonTensorStack if encoded["non_tensor"] else LazyStackedTensorDict
-        return stack(*map(decode_tensordict, encoded["rows"]), stack_dim=encoded["dim"])
-    entries = {key: decode_tensordict(value) for key, value in encoded["entries"].items()}
-    return TensorDict(entries, encoded["batch_size"], names=encoded["names"])
-
-
-def _name_of(cls: type) -> str:
-    return f"{cls.__module__.replace('__mp_main__', '__main__')}:{cls.__qualname__}"  # a spawned worker's script
-
-
-def _class_named(name: str) -> Any:
-    """The newest tensorclass of this name, also one that a function defines. Nothing is imported."""
-    return next((cls for cls in reversed(SUPPORTED_NODES) if _name_of(cls) == name and is_tensorclass(cls)), None)

@@ -9,8 +9,8 @@ import torch
 from tensordict import TensorDictBase
 from tensordict.utils import NestedKey
 
-from torchrl_devicefix.state.components import guard_attributes
-from torchrl_devicefix.state.host_copies import decode_tensordict, encode_tensordict
+from torchrl_devicefix.state.encoding import decode_tensordict, encode_tensordict
+from torchrl_devicefix.state.stateful import guard_attributes
 
 _LOADED = "_loaded_trajectories"
 

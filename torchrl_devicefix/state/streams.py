@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import random
-import sys
-import threading
-import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -15,21 +13,11 @@ import torch
 
 from torchrl_devicefix.devices.backends import devices_named, is_accelerator, start, started_devices
 from torchrl_devicefix.state import codec
-from torchrl_devicefix.swap.catalogue import PACKAGE
+from torchrl_devicefix.state.classes import imported
 
 Devices = Iterable[torch.device | None]
 # How far a script is taken to draw between seeding and collecting.
 _HORIZON = 1 << 22
-# The names under which a module may hold each library.
-_LIBRARIES = {"torch": ("torch", "nn"), "numpy": ("np", "numpy"), "python": ("random",)}
-_NEVER_DRAW = (
-    f"{PACKAGE}.",
-    "torch.",
-    "torchrl.weight_update.",
-    "torchrl.record.",
-    "torchrl._",
-    "torchrl.collectors._evaluator.",
-)
 # Stands for the streams as the script last set them from a checkpoint.
 _restores = 0
 
@@ -42,6 +30,8 @@ def read_streams(devices: Devices, with_python: bool = False) -> dict[str, Any]:
             states[str(device)] = backend.get_rng_state(device).cpu()
     if with_python:
         states |= {"python": random.getstate(), "numpy": np.random.get_state(legacy=False)}
+        if (of_vmas := _stream_of_vmas()) is not None:
+            states["vmas"] = tuple(of_vmas)
     return states
 
 
@@ -57,6 +47,13 @@ def set_streams(states: Mapping[str, Any], devices: Devices) -> None:
         random.setstate(states["python"])
     if "numpy" in states:
         np.random.set_state(states["numpy"])
+    if "vmas" in states and (of_vmas := _stream_of_vmas()) is not None:
+        of_vmas[:] = states["vmas"]
+
+
+def _stream_of_vmas() -> list[Any] | None:
+    """All its envs in a process draw from this one set of states."""
+    return imported("vmas.simulator.environment.environment", "Environment.vmas_random_state")
 
 
 def generators_of(module: object) -> dict[str, torch.Generator]:
@@ -69,34 +66,30 @@ def generators_of(module: object) -> dict[str, torch.Generator]:
     }
 
 
-def bookmark(devices: Devices = (), policy: object = None) -> Callable[[], None]:
-    """A function that puts the streams back, except those that another thread may have drawn from meanwhile."""
-    devices, busy = {*devices, *started_devices()}, _drawn_by_other_threads()
-    states = read_streams(devices, with_python=True)
-    generators = [(generator, generator.get_state()) for generator in generators_of(policy).values()]
-
-    def rewind() -> None:
-        shared = busy | _drawn_by_other_threads()
-        set_streams({k: v for k, v in states.items() if (k if k in _LIBRARIES else "torch") not in shared}, devices)
-        for generator, state in () if "torch" in shared else generators:
-            generator.set_state(state)
-
-    return rewind
+def bookmark(devices: Devices = ()) -> Callable[[], None]:
+    """A function that puts the streams back."""
+    devices = {*devices, *started_devices()}
+    return functools.partial(set_streams, read_streams(devices, with_python=True), devices)
 
 
 @contextlib.contextmanager
-def process_state_kept(*devices: torch.device | None, policy: object = None) -> Iterator[None]:
-    """Put back the random streams, and torch's thread count.
-
-    Starting or closing a ParallelEnv changes the thread count, and with it the speed and the rounding of training.
-    """
-    rewind, threads = bookmark(devices, policy), torch.get_num_threads()
+def thread_count_kept() -> Iterator[None]:
+    """Starting or closing a ParallelEnv changes it, and with it the speed and the rounding of training."""
+    threads = torch.get_num_threads()
     try:
         yield
     finally:
-        rewind()
         if torch.get_num_threads() != threads:
             torch.set_num_threads(threads)
+
+
+@contextlib.contextmanager
+def process_state_kept(*devices: torch.device | None) -> Iterator[None]:
+    """Put back the random streams, and torch's thread count."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(thread_count_kept())
+        stack.callback(bookmark(devices))
+        yield
 
 
 def deferred(states: Mapping[str, Any]) -> dict[str, Any]:
@@ -149,19 +142,3 @@ def _draws_between(start: torch.Tensor, end: torch.Tensor) -> int:
     )
     position = ahead.find(mark)
     return _HORIZON if position < 0 else position // 4
-
-
-def _drawn_by_other_threads() -> set[str]:
-    """The libraries that code on another thread's stack uses. No library has a default stream for each thread."""
-    libraries: set[str] = set()
-    for ident, top in sys._current_frames().items():
-        frames = [frame for frame, _ in traceback.walk_stack(top)]
-        joining = any(frame.f_code is threading.Thread.join.__code__ for frame in frames[:2])
-        for frame in () if ident == threading.get_ident() or joining else frames:
-            module = f"{frame.f_globals.get('__name__')}."
-            if module.startswith(_NEVER_DRAW) or module.partition(".")[0] in sys.stdlib_module_names:
-                continue
-            for library, names in _LIBRARIES.items():
-                if module.startswith("torchrl.") or not frame.f_globals.keys().isdisjoint(names):
-                    libraries.add(library)
-    return libraries

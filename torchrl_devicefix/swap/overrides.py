@@ -207,6 +207,11 @@ def shared(**declarations: Any) -> Callable[[_C], _C]:
     return declare
 
 
+def add_function(name: Fix | str, attribute: str, target: type, body: Callable[..., Any]) -> None:
+    """``adds`` for a class that no drop-in stands for."""
+    overrides_of[name_of(name)].append(Addition(target, attribute, body))
+
+
 def fix_function(name: Fix | str, attribute: str, *modules: ModuleType) -> Callable[[_F], _F]:
     """Wrap the function ``attribute`` in each module that holds it. The override takes ``upstream`` first."""
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import inspect
+import sys
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any, TypeVar
 
 _T = TypeVar("_T")
@@ -30,10 +31,21 @@ def calling_instances(cls: type[_T], method: str) -> Iterator[_T]:
     torchrl uses ``clone`` and ``load_state_dict`` both to copy state and to share it, and only the caller tells the two
     apart. A flag set by an override of that caller would be missing where a drop-in class runs with the swap off.
     """
-    frame = inspect.currentframe()
-    while frame is not None:
+    for frame in frames_of():
         if frame.f_code.co_name == method and isinstance(instance := frame.f_locals.get("self"), cls):
             yield instance
+
+
+def is_called_by(function: Callable[..., object]) -> bool:
+    """Whether this function of a library is running further up this thread's stack."""
+    return any(frame.f_code is function.__code__ for frame in frames_of())
+
+
+def frames_of(thread: int | None = None) -> Iterator[FrameType]:
+    """The stack of this thread or of another, innermost first. Only the libraries' own frames mean anything."""
+    frame = sys._getframe(1) if thread is None else sys._current_frames().get(thread)
+    while frame is not None:
+        yield frame
         frame = frame.f_back
 
 

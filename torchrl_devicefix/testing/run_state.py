@@ -17,7 +17,8 @@ from torchrl.collectors import BaseCollector
 from torchrl.data import ReplayBuffer
 from torchrl.trainers import Trainer
 
-from torchrl_devicefix.state import envelope, python_state
+from torchrl_devicefix.simulation import members, streams
+from torchrl_devicefix.state import envelope
 
 # Their objects are judged by their state dicts, and are searched for the user's own objects.
 _FRAMEWORKS = {"torch", "torchrl", "tensordict", "torchrl_devicefix", "gymnasium", "gym", "dm_control"}
@@ -45,8 +46,8 @@ def leaves(path: str, value: Any) -> Iterator[tuple[str, Any]]:
             yield from leaves(f"{path}[{index}]", item)
     elif isinstance(value, torch.Generator):
         yield from leaves(path, value.get_state())
-    elif python_state.is_stream(value):
-        yield path, _digest(repr(list(leaves("", python_state.stream_state(value)))).encode())
+    elif streams.is_stream(value):
+        yield path, _digest(repr(list(leaves("", streams.stream_state(value)))).encode())
     elif isinstance(value, torch.Tensor) and not (torch.nn.parameter.is_lazy(value) or value.is_meta):
         data = value.detach().cpu().contiguous().reshape(-1)
         yield path, repr(data.item()) if data.numel() == 1 else _digest(data.view(torch.uint8).numpy().tobytes())
@@ -92,7 +93,7 @@ def _attributes(components: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
         elif isinstance(obj, types.MethodType | types.FunctionType | functools.partial):
             queue.extend((path, getattr(obj, name, None)) for name in ("__self__", "__wrapped__", "func"))
         elif isinstance(obj, types.SimpleNamespace) or package not in _NOT_SEARCHED:
-            for name, value in python_state.attributes(obj).items():
+            for name, value in members.attributes(obj).items():
                 if not name.startswith(_BOOKKEEPING):
                     if package not in _FRAMEWORKS:
                         yield from leaves(f"{path}.{name}", value)

@@ -13,7 +13,7 @@ from torchrl.trainers.algorithms.offline_to_online import OfflineToOnlineReplayB
 
 from torchrl_devicefix.state import envelope
 from torchrl_devicefix.state.checkpoints import guard_component
-from torchrl_devicefix.state.components import YES, guard, guard_attributes
+from torchrl_devicefix.state.stateful import YES, guard, guard_attributes
 from torchrl_devicefix.state.transaction import transaction
 
 _BUFFER_HOOKS = (trainers.ReplayBufferTrainer, OfflineToOnlineReplayBufferHook)

@@ -22,8 +22,8 @@ from torchrl_devicefix.state.host_copies import copy_state, without_devices
 from torchrl_devicefix.state.transaction import on_success, transaction
 from torchrl_devicefix.swap import Fix, Upstream, fix
 from torchrl_devicefix.swap.steering import shadowed
+from torchrl_devicefix.trainers.added_state import Progress
 from torchrl_devicefix.trainers.hooks import guard_in_trainer
-from torchrl_devicefix.trainers.progress import Progress
 
 FIX = Fix(
     "trainers.resume",

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import pickle
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from torchrl.envs import EnvBase, ParallelEnv, SerialEnv
@@ -13,6 +14,7 @@ from torchrl_devicefix.swap.steering import OnUnpickle
 
 _R = TypeVar("_R")
 _METHOD = "_devicefix_call"
+_held_in_this_worker: list[contextlib.ExitStack] = []
 
 
 class WorkerError(RuntimeError):
@@ -41,6 +43,30 @@ def call_some(owner: Any, function: Callable[..., _R], arguments: dict[int, tupl
         return [function(owner._envs[index], *own) for index, own in arguments.items()]
     answers = _exchange(owner, {index: request(function, own) for index, own in arguments.items()})
     return results(owner, dict(zip(arguments, answers, strict=True)))
+
+
+@contextlib.contextmanager
+def held_in_workers(owner: Any, context: Callable[[Any], contextlib.AbstractContextManager[_R]]) -> Iterator[list[_R]]:
+    """Be within ``context(worker)`` in each process of a ParallelEnv or of a collector."""
+    answers, failed = call_in_workers(owner, _enter, [(context,)] * owner.num_workers), True
+    try:
+        yield answers
+        failed = False
+    finally:
+        # After a worker's death there is nothing to put back, and the error that matters is already on its way.
+        if not (owner.is_closed or has_lost_a_worker(owner) if isinstance(owner, ParallelEnv) else owner.closed):
+            call_in_workers(owner, _leave, [(failed,)] * owner.num_workers)
+
+
+def _enter(worker: Any, context: Callable[[Any], contextlib.AbstractContextManager[_R]]) -> _R:
+    result = (stack := contextlib.ExitStack()).enter_context(context(worker))
+    _held_in_this_worker.append(stack)
+    return result
+
+
+def _leave(_worker: Any, failed: bool) -> None:
+    error = RuntimeError("The block failed in the main process.") if failed else None
+    _held_in_this_worker.pop().__exit__(type(error) if error else None, error, None)
 
 
 def request(function: Callable[..., object], arguments: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
-import functools
 import sys
+from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 CORE = "core"
+STATISTICS = {"NormalizeObservation": "obs_rms", "NormalizeReward": "return_rms"}
+# On a normalising wrapper: its count, for as long as only resets and trials have raised it. None during one.
+_COUNT_WITHOUT_STEPS = "_count_without_steps"
 # They only look on, so a state moves between envs with and without them.
 _ONLOOKERS = ("PassiveEnvChecker", "AddRenderObservation", "HumanRendering", "RenderCollection", "RecordVideo")
 
 
 def is_gym(obj: Any, module: str, name: str, *packages: str) -> bool:
     """``isinstance`` for a class of these packages: by default Gymnasium and the older Gym."""
-    return _derives(type(obj), module, name, packages or ("gymnasium", "gym"))  # type: ignore[arg-type]
+    bases = (getattr(sys.modules.get(package + module), name, None) for package in packages or ("gymnasium", "gym"))
+    return any(base is not None and issubclass(type(obj), base) for base in bases)
 
 
 def is_onlooker(layer: Any) -> bool:
@@ -22,11 +28,6 @@ def is_onlooker(layer: Any) -> bool:
 
 def is_core(name: str) -> bool:
     return name.rpartition("/")[2] == CORE
-
-
-def layer_of(path: str) -> str:
-    """The name of the layer within which a walk over ``named_layers`` has found an object."""
-    return path.split(".", 2)[1]
 
 
 def named_layers(env: Any, prefix: str = "") -> dict[str, Any]:
@@ -54,17 +55,41 @@ def seed_of(env: Any) -> int | None:
     return next((seed for seed in seeds if isinstance(seed, int) and 0 <= seed < 1 << 64), None)
 
 
+def normalisers(layers: dict[str, Any]) -> Iterator[tuple[str, str, Any]]:
+    """The name, the kind and the layer of each wrapper that can be frozen, and whose statistics are the usual ones."""
+    for name, layer in layers.items():
+        for kind, held in STATISTICS.items():
+            is_kind = is_gym(layer, ".wrappers", kind) or is_gym(layer, ".wrappers.vector", kind)
+            if is_kind and "_update_running_mean" in vars(layer):
+                fields = (getattr(vars(layer).get(held), field, None) for field in ("mean", "var", "count"))
+                if all(isinstance(field, np.ndarray | np.number | float | int) for field in fields):
+                    yield name, kind, layer
+
+
+def has_seen_no_step(kind: str, wrapper: Any) -> bool:
+    """A single sample has no variance, wherever it came from."""
+    count = getattr(wrapper, STATISTICS[kind]).count
+    envs = wrapper.num_envs if is_gym(wrapper, ".vector", "VectorWrapper") else 1
+    return bool(count < 2 * envs or vars(wrapper).get(_COUNT_WITHOUT_STEPS, 0) in (None, count))
+
+
+def before_looking(layers: dict[str, Any]) -> None:
+    for _, kind, wrapper in normalisers(layers):
+        if has_seen_no_step(kind, wrapper):
+            vars(wrapper)[_COUNT_WITHOUT_STEPS] = None
+
+
+def after_looking(layers: dict[str, Any]) -> None:
+    for _, kind, wrapper in normalisers(layers):
+        if vars(wrapper).get(_COUNT_WITHOUT_STEPS, 0) is None:
+            vars(wrapper)[_COUNT_WITHOUT_STEPS] = getattr(wrapper, STATISTICS[kind]).count
+
+
 def skip_first_step_check(layers: dict[str, Any]) -> None:
     """Gymnasium's checker compares an env's first step with the reset before it, and a loaded env may have had none."""
     for layer in layers.values():
         if is_gym(layer, ".wrappers", "PassiveEnvChecker") and not getattr(layer, "checked_reset", True):
             layer.checked_step = layer.checked_data_reuse = True
-
-
-@functools.lru_cache(maxsize=4096)
-def _derives(cls: type, module: str, name: str, packages: tuple[str, ...]) -> bool:
-    bases = (getattr(sys.modules.get(package + module), name, None) for package in packages)
-    return any(base is not None and issubclass(cls, base) for base in bases)
 
 
 def _description(name: str, layer: Any) -> str:

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 import threading
-import traceback
 from collections.abc import Iterator
 from typing import Any
 
-from torchrl_devicefix.swap.steering import shadowed
+from torchrl_devicefix.swap.steering import frames_of, shadowed
 
 
 def restart_workers(collector: Any, keep_batch: bool) -> None:
@@ -59,6 +57,5 @@ def between_batches(collector: Any) -> Iterator[None]:
 
 def _waits_for_its_buffer(thread: threading.Thread) -> bool:
     """A buffer may block its writer until the learner samples, which is the thread that asks."""
-    top = sys._current_frames().get(thread.ident or 0)
-    names = [frame.f_code.co_name for frame, _ in traceback.walk_stack(top)] if top else []
+    names = [frame.f_code.co_name for frame in frames_of(thread.ident or 0)]
     return names[:1] == ["wait"] and "extend" in names

@@ -14,6 +14,18 @@ def layers(env: EnvBase) -> Iterator[EnvBase]:
         yield from layers(env.base_env)
 
 
+def innermost_here(env: EnvBase) -> Iterator[EnvBase]:
+    """The envs under all transforms and serial envs, which are started. Those of a ParallelEnv are elsewhere."""
+    *_, base = layers(env)
+    if isinstance(base, SerialEnv):
+        if base.is_closed:
+            base.start()
+        for worker in base._envs:
+            yield from innermost_here(worker)
+    elif not isinstance(base, ParallelEnv):
+        yield base
+
+
 def batched_base(env: EnvBase) -> SerialEnv | ParallelEnv | None:
     """The serial or parallel env that lies under all transforms, if there is one."""
     *_, base = layers(env)

@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import inspect
 import pickle
 import sys
 import threading
 import time
-import traceback
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
-from torchrl_devicefix.swap.steering import OnUnpickle, shadowed
+from torchrl_devicefix.swap.steering import OnUnpickle, frames_of, shadowed
 from torchrl_devicefix.workers.gym_layers import is_gym
 
 _METHOD = "_devicefix_call"
@@ -30,11 +28,11 @@ def count(core: Any) -> int:
     return core.num_envs if answers else 0
 
 
-def call_if_idle(core: Any, function: Callable[[Any], Any]) -> None:
+def call_if_idle(core: Any, function: Callable[..., Any], *arguments: Any) -> None:
     """Call it in each worker, provided that all are alive and this thread has left no call unfinished."""
     with _other_threads_held(core):
         if not core.closed and core._state.value == "default" and None not in core.parent_pipes:
-            _exchange(core, function, [()] * core.num_envs)
+            _exchange(core, function, [arguments] * core.num_envs)
 
 
 def call_each(core: Any, function: Callable[..., Any], arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
@@ -67,9 +65,9 @@ def _other_threads_held(core: Any) -> Iterator[None]:
 
 def _threads_within(core: Any) -> set[int]:
     return {
-        ident
-        for ident, top in sys._current_frames().items()
-        for frame, _ in traceback.walk_stack(top)
+        thread.ident or 0
+        for thread in threading.enumerate()
+        for frame in frames_of(thread.ident or 0)
         if frame.f_globals.get("__name__") == "gymnasium.vector.async_vector_env" and frame.f_locals.get("self") is core
     }
 
@@ -103,10 +101,7 @@ def write_autoreset(value: bool | None) -> None:
 
 
 def _loop() -> FrameType | None:
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_code is not _receive.__code__:
-        frame = frame.f_back
-    return None if frame is None else frame.f_back
+    return next((frame.f_back for frame in frames_of() if frame.f_code is _receive.__code__), None)
 
 
 def _install() -> None:

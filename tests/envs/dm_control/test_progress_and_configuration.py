@@ -17,6 +17,7 @@ from torchrl.envs import DMControlEnv, DMControlWrapper
 
 from tests.envs.dm_control.helpers import assert_same, play
 from tests.stock import stock_torchrl
+from torchrl_devicefix import ResumeWarning
 
 MODEL = """<mujoco><option>{flags}</option><worldbody><geom type="plane" size="2 2 .1"/>
 <body pos="0 0 .3"><joint type="slide" axis="1 0 0" name="slide"/><geom size=".1"/></body>
@@ -103,12 +104,12 @@ def configuration(env):
 
 
 @pytest.mark.parametrize("source_edits", [None, "before a reset", "after a reset"])
-@pytest.mark.parametrize("target_edits", [None, "before a reset", "after a reset", "after steps"])
+@pytest.mark.parametrize("target_edits", [None, "before a reset", "after a reset", "after a check"])
 def test_physics_and_colours_that_the_script_has_set(source_edits, target_edits):
     source, target = make(Curriculum()), make(Curriculum())
     for env, moment, value in (source, source_edits, 0.25), (target, target_edits, 0.75):
-        if moment in ("after a reset", "after steps"):
-            play(env, 6 if moment == "after steps" else 0, env.reset())
+        if moment in ("after a reset", "after a check"):
+            env.reset() if moment == "after a reset" else env.check_env_specs()
         if moment:
             configure(env, value)
         if moment == "before a reset":
@@ -171,16 +172,15 @@ def test_any_order_of_resets_steps_edits_saves_and_loads(operations):
     def future():
         return [step["position"][0] for step in play(env, 6)] + [env.reset()["position"][0]]
 
-    state, expected, saved_edits = env.get_simulation_state(), future(), 0
+    state, saved, expected = env.get_simulation_state(), configuration(env), future()
     for operation in [*operations, "load"]:
         if operation == "edit":
             configure(env, (edits := edits + 1) / 16)
         elif operation == "save":
-            state, expected, saved_edits = env.get_simulation_state(), future(), edits
+            state, saved, expected = env.get_simulation_state(), configuration(env), future()
         elif operation == "load":
-            before = configuration(env)
             env.set_simulation_state(state)
-            assert saved_edits or configuration(env) == before  # an edit in mid-run is a part of the saved run
+            assert configuration(env) == saved  # an edit after the first step is progress
             assert_same(future(), expected)
         else:
             env.reset() if operation == "reset" else play(env, 3)
@@ -234,14 +234,6 @@ def test_a_view_of_the_physics_stays_one():
     assert_resumes(source, target, before=2)
 
 
-def test_a_task_that_draws_its_episodes_from_the_global_stream():
-    class Global(Plain):
-        def initialize_episode(self, physics):
-            physics.data.qpos[0] = np.random.rand()
-
-    assert_resumes(make(Global()), make(Global()), before=2)
-
-
 def lqr_run(seed, **options):
     env = DMControlEnv("lqr", "lqr_2_1", **options)
     env.set_seed(seed)
@@ -266,13 +258,17 @@ def test_a_drawn_model_that_was_seeded_or_edited_stays():
     assert stiffness.tolist() == first.tolist() == [3, first[1]]
 
 
-def test_what_a_task_draws_in_its_constructor_is_progress():
+def test_what_a_task_draws_in_its_constructor_is_set_up():
     class Goal(Plain):
         def __init__(self):
             super().__init__()
             self.bonus = np.random.default_rng().uniform()
 
-    assert_resumes(make(Goal()), make(Goal()), before=2)
+    source, target = make(Goal()), make(Goal())
+    own = target.task.bonus
+    with pytest.warns(ResumeWarning, match=r"Goal\.bonus"):
+        target.set_simulation_state(source.get_simulation_state())
+    assert target.task.bonus == own
 
 
 def test_a_rollback_takes_back_a_large_table_that_first_changed_after_the_save():

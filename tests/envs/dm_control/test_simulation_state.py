@@ -113,7 +113,7 @@ def flipped(state):
     [
         (lambda state: {**state, "data": state["data"][:-9]}, "truncated or damaged"),
         (flipped, "truncated or damaged"),
-        (lambda state: {**state, "version": 3}, "format version 3"),
+        (lambda state: {**state, "version": 99}, "format version 99"),
         (lambda state: {"version": 1}, "Expected a simulation state"),
         (lambda state: None, "Expected a simulation state"),
         (lambda state: DMControlEnv("cartpole", "balance").get_simulation_state(), "saved with cartpole-balance"),
@@ -153,8 +153,8 @@ def test_wrapped_tasks_of_one_class_are_told_apart():
 
 def test_state_outside_python_is_not_passed_over():
     simulator = Walk()
-    simulator.emulator = itertools.count()
-    with pytest.raises(NotImplementedError, match=r"env\.emulator"):
+    simulator.emulator = (number for number in itertools.count())
+    with pytest.raises(NotImplementedError, match=r"Walk\.emulator"):
         DMControlWrapper(simulator).get_simulation_state()
 
 

@@ -91,7 +91,7 @@ class Sealed(Drift):
 
     def __init__(self):
         super().__init__()
-        self.engine = itertools.count()
+        self.engine = (number for number in itertools.count())
 
 
 def normalised(cls=Drift):

@@ -24,7 +24,8 @@ from tests.envs.gym.helpers import (
     stored,
 )
 from tests.processes import ROOT
-from torchrl_devicefix.state.env_snapshot import has_every_simulation, restore_env, snapshot_env
+from torchrl_devicefix import ResumeWarning
+from torchrl_devicefix.state.env_snapshot import obstacles, restore_env, snapshot_env
 
 forked = functools.partial(AsyncVectorEnv, context="fork")
 
@@ -63,8 +64,8 @@ def test_workers_that_reset_in_their_next_step(frames, forking):
 def test_what_runs_in_a_spawned_worker_imports_no_torch():
     script = """
 import sys, types, gymnasium
-from torchrl_devicefix.envs.gym.simulation import Simulation
-simulation = Simulation(env := gymnasium.make("InvertedPendulum-v5"), types.SimpleNamespace())
+from torchrl_devicefix.envs.gym.simulation import GymSimulation
+simulation = GymSimulation(types.SimpleNamespace(), env := gymnasium.make("InvertedPendulum-v5"))
 env.reset()
 simulation.restore(simulation.capture(), with_episode=True)
 assert "torch" not in sys.modules
@@ -130,9 +131,13 @@ def test_without_its_physics_an_env_starts_the_episode_that_was_to_come(core):
     unbroken, resumed = collector(normalised(core)), collector(normalised(core))
     unbroken.next()
     assert unbroken.env.get_simulation_state()["needs_reset"]
+    with pytest.warns(ResumeWarning, match="will start a new episode.*(engine|world) holds.*get_simulation_state"):
+        state = stored(unbroken.state_dict())
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        resumed.load_state_dict(stored(unbroken.state_dict()))
+        unbroken.state_dict()
+    with pytest.warns(ResumeWarning, match="starts a new episode.*(engine|world) holds.*get_simulation_state"):
+        resumed.load_state_dict(state)
     batch = resumed.next()
     assert torch.equal(batch[0]["observation"], unbroken.env.reset()["observation"])
     assert batch["next", "done"].flatten().tolist()[:3] == [False, False, True]
@@ -145,7 +150,7 @@ def test_a_batch_with_one_such_env_holds_no_episode():
     source, target = make(), make()
     source.rollout(2)
     snapshot = snapshot_env(source)
-    assert not has_every_simulation(snapshot)
+    assert obstacles(snapshot)
     restore_env(target, snapshot)
     assert_same(target.reset(), source.reset())
 
@@ -159,12 +164,8 @@ class Crowd(Drift):
         return super().reset(**kwargs)
 
 
-def test_objects_that_a_load_cannot_make_cost_the_episode_and_no_more():
-    unbroken, resumed = collector(normalised(Crowd)), collector(normalised(Crowd))
-    unbroken.next(), resumed.next(), unbroken.next()
-    with pytest.warns(UserWarning, match="new episode.*people"):
-        resumed.load_state_dict(unbroken.state_dict())
-    assert torch.equal(resumed.next()[0]["observation"], unbroken.env.reset()["observation"])
+def test_objects_that_come_and_go():
+    assert_collector_resumes(lambda: normalised(Crowd), batches=2)
 
 
 def before_wrapping(seed):

@@ -1,8 +1,7 @@
-import datetime
 import io
-import itertools
 import logging
 import random
+import warnings
 from dataclasses import dataclass
 
 import gymnasium
@@ -17,6 +16,7 @@ from torchrl.envs import DMControlEnv, GymEnv, GymWrapper
 from tests.envs.dm_control.helpers import assert_same, play
 from tests.envs.gym.helpers import Drift, assert_resumes, normalised, seeded
 from tests.stock import stock_torchrl
+from torchrl_devicefix import ResumeWarning
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 FAMILIES = tuple(f"gymnasium.envs.{family}." for family in ("classic_control", "toy_text", "mujoco"))
@@ -160,14 +160,8 @@ def test_a_rollback_to_before_the_first_reset():
     assert (env._env.episodes, env._env.visits, env._env.body.position) == (0, {}, 0)
 
 
-@pytest.mark.parametrize("draw", [lambda: np.random.normal(size=2), lambda: np.full(2, random.random())])
-def test_an_env_that_draws_from_a_global_stream(draw):
-    cls = type("Global", (Drift,), {"noise": lambda self: draw()})
-    assert_resumes(GymWrapper(cls()), GymWrapper(cls()))
-
-
-def test_any_other_env_leaves_the_global_streams_alone():
-    env = GymWrapper(Drift())
+def test_a_load_leaves_the_global_streams_alone_also_where_the_env_draws_from_them():
+    env = GymWrapper(type("Global", (Drift,), {"noise": lambda self: np.random.normal(size=2) + random.random()})())
     env.rollout(2)
     state = env.get_simulation_state()
     np.random.seed(5), random.seed(5)
@@ -180,23 +174,36 @@ def test_configuration_stays_with_the_env_that_loads(tried_out):
     source, target = made("Pendulum-v1", 0, g=3.0), GymEnv("Pendulum-v1", max_episode_steps=9, g=1.6)
     source.unwrapped.l = 5.0
     if tried_out:
-        target.rollout(3)
+        target.check_env_specs()
     target.unwrapped.m = 2.0
     play(source, 2)
-    target.set_simulation_state(source.get_simulation_state())
+    with pytest.warns(
+        ResumeWarning, match=r"in PendulumEnv.g, PendulumEnv.m, PendulumEnv.l, TimeLimit._max_episode_steps\."
+    ):
+        target.set_simulation_state(source.get_simulation_state())
     assert (target.unwrapped.g, target.unwrapped.l, target.unwrapped.m) == (1.6, 1.0, 2.0)
     assert [step["done"].item() for step in play(target, 7)] == [False] * 6 + [True]
 
 
 def test_a_sweep_over_physics_from_one_state():
-    env = normalised()
-    env.rollout(2)
-    state = env.get_simulation_state()
+    (source := normalised()).rollout(2)
+    state = source.get_simulation_state()
     for wind in (1.0, 2.0):
+        (env := normalised()).reset()
         env.unwrapped.wind, env._env.update_running_mean = wind, False
-        env.set_simulation_state(state)
+        with pytest.warns(ResumeWarning, match="Drift.wind, NormalizeObservation._update_running_mean"):
+            env.set_simulation_state(state)
         assert (env.unwrapped.wind, env._env.update_running_mean, env.unwrapped.steps) == (wind, False, 2)
-        env.rand_step()
+
+
+def test_an_edit_after_the_first_step_is_progress():
+    env, other = normalised(), normalised()
+    env.rollout(2)
+    before = env.get_simulation_state()
+    env.unwrapped.wind = 1.0
+    other.set_simulation_state(env.get_simulation_state())
+    env.set_simulation_state(before)
+    assert (env.unwrapped.wind, other.unwrapped.wind) == (0.0, 1.0)
 
 
 class RandomMass(gymnasium.Wrapper):
@@ -209,9 +216,12 @@ class RandomMass(gymnasium.Wrapper):
 def test_a_model_is_progress_where_the_env_randomises_it():
     source, target = (GymWrapper(RandomMass(gymnasium.make("InvertedPendulum-v5"))) for _ in range(2))
     assert_resumes(source, target)
-    target.unwrapped.model.opt.gravity[2] = -1.6
-    target.set_simulation_state(source.get_simulation_state())
-    assert target.unwrapped.model.opt.gravity[2] == -1.6
+    (moon := GymWrapper(RandomMass(gymnasium.make("InvertedPendulum-v5")))).reset()
+    moon.unwrapped.model.opt.gravity[2] = -1.6
+    with pytest.warns(ResumeWarning, match=r"in model.opt.gravity\. "):
+        moon.set_simulation_state(source.get_simulation_state())
+    assert moon.unwrapped.model.opt.gravity[2] == -1.6
+    assert moon.unwrapped.model.body_mass[1] == source.unwrapped.model.body_mass[1]
 
 
 @settings(max_examples=12)
@@ -249,30 +259,12 @@ def test_a_bad_state_changes_nothing(spoil, message):
 
 def test_a_load_that_fails_half_way_changes_nothing():
     env, twin, other = (made("Hopper-v5", seed) for seed in (0, 0, 1))
-    other.unwrapped.np_random = np.random.Generator(np.random.Philox(0))
+    other.unwrapped.model.opt.gravity[2] = -1.6
     play(env, 2), play(twin, 2), play(other, 5)
-    with pytest.raises(ValueError, match=r"does not fit.*PCG64"):
+    with warnings.catch_warnings(), pytest.raises(ResumeWarning, match="gravity"):
+        warnings.simplefilter("error", ResumeWarning)
         env.set_simulation_state(other.get_simulation_state())
     assert_same(play(env, 8), play(twin, 8))
-
-
-@pytest.mark.parametrize(
-    "held",
-    [
-        itertools.count,
-        lambda: {(0, 1): Body(0.0)},
-        lambda: np.array([Body(0.0)]),
-        lambda: [datetime.date(2020, 1, 1)],
-        lambda: GymEnv("CartPole-v1"),
-        lambda: pytest.importorskip("pygame").Rect(0, 0, 1, 1),
-    ],
-)
-def test_state_out_of_reach_is_not_passed_over(held):
-    core = Drift()
-    core.held = held()
-    state = GymWrapper(core).get_simulation_state()
-    assert state["needs_reset"]
-    assert state["reason"].startswith("Drift.held holds")
 
 
 def test_logs_code_and_weights_are_no_obstacle():
@@ -283,16 +275,16 @@ def test_logs_code_and_weights_are_no_obstacle():
 
 
 def test_an_env_that_cannot_be_looked_into_still_runs():
-    class Secretive:
-        def __getattribute__(self, name):
+    class Secretive(list):
+        def __len__(self):
             raise RuntimeError("keep out")
 
     core = Drift()
     core.secret = Secretive()
     env = GymWrapper(core)
     assert len(env.rollout(3)) == 3
-    with pytest.raises(NotImplementedError, match="keep out"):
-        env.get_simulation_state()
+    with pytest.warns(ResumeWarning, match="keep out"):
+        assert env.get_simulation_state()["needs_reset"]
 
 
 def test_the_state_dict_holds_no_simulation():

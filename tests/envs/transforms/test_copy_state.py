@@ -25,7 +25,7 @@ from torchrl.envs.transforms import RNDTransform
 
 from tests.envs.transforms.envs import Ticker, assert_same, snapshot, ticker, used
 from tests.stock import stock_torchrl
-from torchrl_devicefix.state.statistics.copying import copy_env_state
+from torchrl_devicefix.evaluation.statistics.copying import copy_env_state
 from torchrl_devicefix.testing import no_float64
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore:Support of VecNormV2", "ignore:VecNorm wasn't")

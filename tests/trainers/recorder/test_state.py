@@ -110,7 +110,7 @@ def test_the_state_of_a_single_env_loads_into_a_batch_with_a_warning():
     [
         (lambda state: state.pop("_count"), "lacks '_count'"),
         (lambda state: state["recorder_state_dict"].update(stray=torch.ones(1)), "stray"),
-        (lambda state: state["devicefix"].update(version=3), "format version 3"),
+        (lambda state: state["devicefix"].update(version=99), "format version 99"),
         (lambda state: state["devicefix"].update(data=state["devicefix"]["data"][:-9]), "truncated or damaged"),
     ],
 )

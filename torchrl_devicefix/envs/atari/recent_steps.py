@@ -6,7 +6,7 @@ from typing import Any
 
 from ale_py import env as stock
 
-from torchrl_devicefix.state import ale_state
+from torchrl_devicefix.simulation import ale_state
 from torchrl_devicefix.swap import Fix, Upstream, fix
 
 FIX = Fix(

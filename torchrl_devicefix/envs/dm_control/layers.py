@@ -5,7 +5,9 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from torchrl_devicefix.state.python_state import attributes, is_a, walk
+from torchrl_devicefix.simulation.members import attributes
+from torchrl_devicefix.simulation.streams import walk
+from torchrl_devicefix.state.classes import is_a
 
 
 def layers(env: Any) -> list[Any]:
@@ -35,4 +37,4 @@ def physics_of(env: Any) -> Any:
 
 def has_random_maze(env: Any) -> bool:
     """labmaze draws its mazes from a generator in C++, which can be neither read nor seeded again."""
-    return "labmaze" in sys.modules and any(is_a(obj, "labmaze", "RandomMaze") for _, obj, _ in walk(env))
+    return "labmaze" in sys.modules and any(is_a(obj, "labmaze", "RandomMaze") for _, obj in walk({"env": env}))

@@ -1,148 +1,149 @@
-"""The progress of a Gymnasium env, in this process and in the workers of an asynchronous vector env."""
+"""The layers of a Gymnasium env, in this process and in the workers of an asynchronous vector env."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from types import SimpleNamespace
+import sys
+from collections.abc import Collection, Mapping
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from torchrl_devicefix.envs.gym.contents import Contents
-from torchrl_devicefix.state import changes, global_draws
-from torchrl_devicefix.state.ledger import Ledger
-from torchrl_devicefix.state.run_code import RunCode
+from torchrl_devicefix.simulation import libraries, streams
+from torchrl_devicefix.simulation.members import attributes
+from torchrl_devicefix.simulation.set_up import Root
+from torchrl_devicefix.simulation.simulation import Record, Simulation, own_layer
+from torchrl_devicefix.simulation.watch import Event
+from torchrl_devicefix.state.classes import module_of
+from torchrl_devicefix.state.guards import guard_items
 from torchrl_devicefix.state.transaction import on_failure, transaction
-from torchrl_devicefix.workers import vector_workers
-from torchrl_devicefix.workers.gym_layers import CORE, describe, is_core, layer_of, named_layers, skip_first_step_check
+from torchrl_devicefix.workers import gym_layers, vector_workers
+from torchrl_devicefix.workers.gym_layers import CORE, is_core, is_gym, is_onlooker, named_layers
 
 _keeper_in_worker = SimpleNamespace()
 
 
-class Simulation:
-    """A view of an env.
+class GymSimulation(Simulation):
+    """``env`` is the Gymnasium env, with its wrappers."""
 
-    Args:
-        env: The Gymnasium env, with its wrappers.
-        keeper: The object on which its ledger is kept.
-    """
+    library = "Gymnasium"
 
-    def __init__(self, env: Any, keeper: object) -> None:
-        self._env, self._keeper = env, keeper
-        self._ledger = Ledger(keeper, lambda: self._contents().settings(), lambda: self._contents().objects)
+    def __init__(self, keeper: Any, env: Any) -> None:
+        super().__init__(keeper)
+        self._layers = named_layers(env)
+        self._core = self._layers[CORE]
 
-    def note(self, event: str) -> None:
-        """Call this method of every ledger."""
-        if self._ledger.is_watching or event == "after_trial":
-            self._in_workers("note", event)
-        getattr(self._ledger, event)()
+    def roots(self) -> dict[str, Root]:
+        roots = own_layer(self.keeper, left_out=("_env",))
+        layers = {name: layer for name, layer in self._layers.items() if not is_onlooker(layer) or _is_video(layer)}
+        return {name: Root(layer, _left_out(name, layer)) for name, layer in reversed(layers.items())} | roots
 
-    def capture(self, is_a_save: bool = True) -> dict[str, Any]:
-        contents = self._contents()
-        workers = self._in_workers("capture", is_a_save)
-        obstacles = [*contents.obstacles, *(worker["obstacle"] for worker in workers if worker["obstacle"])]
-        record = {
-            "task": {"task": type(contents.layers[CORE]).__name__},
-            "layers": describe(contents.layers),
-            "obstacle": obstacles[0] if obstacles else None,
-            "changes": _completed(self._ledger.progress(is_a_save), contents),
-            "streams": contents.read_streams(),
-            "global_streams": global_draws.read(self._keeper),
-            "workers": workers,
-        }
-        if obstacles:
-            return record | {"changes": _of_wrappers(record, contents)}
-        episode = {"structure": contents.structure(), "engines": contents.read_engines()}
-        return record | episode | {"cameras": contents.read_cameras(), "autoreset": vector_workers.read_autoreset()}
+    def describe_layers(self) -> dict[str, str]:
+        described = gym_layers.describe(self._layers)
+        return dict(sorted(described.items(), key=lambda item: not is_core(item[0])))
 
-    def restore(self, saved: Mapping[str, Any], with_episode: bool, with_streams: bool = True) -> None:
-        """Without the episode, it takes the statistics of the wrappers that both envs have, and then needs a reset."""
-        contents = self._contents()
+    def is_wrapper(self, layer: str) -> bool:
+        return layer in self._layers and not is_core(layer)
+
+    def under(self, layer: str) -> Collection[str]:
+        if layer not in self._layers:
+            return ()
+        names, prefix = list(self._layers), layer.rpartition("/")[0]
+        return [name for name in names[names.index(layer) + 1 :] if name.startswith(f"{prefix}/" if prefix else "")]
+
+    def out_of_sight(self, layers: Collection[str]) -> str | None:
+        for name in filter(is_core, layers):
+            if is_gym(core := self._layers[name], ".vector", "AsyncVectorEnv") and not vector_workers.count(core):
+                return "the workers of this AsyncVectorEnv cannot be asked for their state"
+            if module := _simulator_module(type(core)):
+                return f"{type(core).__name__} keeps its state in {module}"
+        return None
+
+    def name(self) -> str:
+        return type(self._core).__name__
+
+    def begin(self, event: Event) -> None:
+        self._in_workers_if_idle("begin", event)
+        super().begin(event)
+        if event is not Event.LOAD:
+            gym_layers.before_looking(self._layers)
+
+    def finish(self) -> None:
+        gym_layers.after_looking(self._layers)
+        super().finish()
+        self._in_workers_if_idle("finish")
+
+    def note_step(self) -> None:
+        self._in_workers_if_idle("note_step")
+        super().note_step()
+
+    def capture(self) -> Record:
+        workers = vector_workers.call_each(self._core, _in_worker, [("capture",)] * vector_workers.count(self._core))
+        record = super().capture() | {"workers": workers, "autoreset": vector_workers.read_autoreset()}
+        if self.keeper is _keeper_in_worker:  # the process has no other use for them
+            record["process_streams"] = streams.read_process_streams()
+        record["cameras"] = {name: camera.lookat.copy() for name, camera in self._cameras().items()}
+        return record | {"obstacle": next(filter(None, (own["obstacle"] for own in (record, *workers))), None)}
+
+    def restore(self, saved: Mapping[str, Any], with_episode: bool, with_streams: bool = True) -> list[str]:
         with transaction():
-            self._ledger.before_load()
+            differences = super().restore(saved, with_episode, with_streams)
             if with_episode:
-                self._restore_episode(saved, contents)
-            else:
-                progress = _of_wrappers(saved, contents)
-                values = self._ledger.settings_with(progress, RunCode(contents.objects), in_part=True)["python"]
-                contents.write_attributes({path: values[path] for path in _wrapper_paths(saved, contents)})
-            if with_streams:
-                contents.write_streams(saved["streams"])
-                global_draws.write(self._keeper, saved["global_streams"])
-            if before := self._in_workers("capture", False):
+                for name, camera in self._cameras().items():
+                    guard_items(camera.lookat)
+                    camera.lookat[:] = saved["cameras"].get(name, camera.lookat)
+                gym_layers.skip_first_step_check(self._layers)
+                vector_workers.write_autoreset(saved["autoreset"])
+            if (count := vector_workers.count(self._core)) and saved["workers"]:
+                before = vector_workers.call_each(self._core, _in_worker, [("capture",)] * count)
                 on_failure(self._restore_workers, before, True, True)
-                self._restore_workers(saved["workers"], with_episode, with_streams)
-            self._ledger.after_load()
+                differences += self._restore_workers(saved["workers"], with_episode, with_streams)
+            return differences
 
-    def check_same_kind(self, saved: Mapping[str, Any]) -> None:
-        if difference := _first_difference(saved["layers"], describe(named_layers(self._env))):
-            raise ValueError(difference)
-
-    def _restore_episode(self, saved: Mapping[str, Any], contents: Contents) -> None:
-        self.check_same_kind(saved)
-        if contents.obstacles:
-            raise ValueError(f"its episode cannot be set, because {contents.obstacles[0]}")
-        if difference := _first_difference(saved["structure"], contents.structure()):
-            raise ValueError(difference)
-        progress = _within(saved["changes"], {path for path, _, _ in contents.objects})
-        settings = self._ledger.settings_with(progress, RunCode(contents.objects))
-        contents.write_engines(saved["engines"], settings["models"])  # first, for attributes that are views of them
-        contents.write_attributes(settings["python"])
-        contents.write_cameras(saved["cameras"])
-        skip_first_step_check(contents.layers)
-        vector_workers.write_autoreset(saved["autoreset"])
-
-    def _restore_workers(self, records: list[Any], with_episode: bool, with_streams: bool) -> None:
-        core = named_layers(self._env)[CORE]
-        if len(records) != core.num_envs:
-            raise ValueError(f"it is of {len(records)} worker processes, and this env has {core.num_envs}")
+    def _restore_workers(self, records: list[Any], with_episode: bool, with_streams: bool) -> list[str]:
+        if len(records) != self._core.num_envs:
+            raise ValueError(f"it is of {len(records)} worker processes, and this env has {self._core.num_envs}")
         arguments = [("restore", own, with_episode and not own["obstacle"], with_streams) for own in records]
-        vector_workers.call_each(core, _in_worker, arguments)
+        return [place for places in vector_workers.call_each(self._core, _in_worker, arguments) for place in places]
 
-    def _in_workers(self, *arguments: Any) -> list[Any]:
-        core = named_layers(self._env)[CORE]
-        return vector_workers.call_each(core, _in_worker, [arguments] * vector_workers.count(core))
+    def _in_workers_if_idle(self, *arguments: Any) -> None:
+        if vector_workers.count(self._core):
+            vector_workers.call_if_idle(self._core, _in_worker, *arguments)
 
-    def _contents(self) -> Contents:
-        return Contents(named_layers(self._env))
+    def _cameras(self) -> dict[str, Any]:
+        """Gymnasium aims one at wherever the bodies are in its first frame, unless it was told where to look."""
+        of_mujoco = {
+            name: own
+            for name, own in self._layers.items()
+            if is_gym(own, ".envs.mujoco.mujoco_env", "MujocoEnv", "gymnasium")
+        }
+        renderers = {name: vars(own).get("mujoco_renderer") for name, own in of_mujoco.items()}
+        in_use: dict[str, Any] = {
+            name: own for name, own in renderers.items() if getattr(own, "viewer", None) is not None
+        }
+        return {name: own.viewer.cam for name, own in in_use.items() if "lookat" not in (own.default_cam_config or {})}
 
 
 def _in_worker(env: Any, method: str, *arguments: Any) -> Any:
-    global_draws.note(_keeper_in_worker, global_draws.LIBRARIES)  # the process has no other use for them
-    return getattr(Simulation(env, _keeper_in_worker), method)(*arguments)
+    return getattr(GymSimulation(_keeper_in_worker, env), method)(*arguments)
 
 
-def _completed(progress: changes.Change, contents: Contents) -> changes.Change:
-    """With the whole of each variable, since either env may have been reset or stepped before torchrl wrapped it."""
-    code = RunCode(contents.objects)
-    attributes = dict(changes.entries(changes.entries(progress).get("python")))
-    for path, plain in contents.settings()["python"].items():
-        own = changes.entries(attributes.get(path))
-        names = {name for name, part in own.items() if part[0] == changes.ELEMENTS} | code.assigned_by(path)
-        if attributes.get(path, (changes.ENTRIES,))[0] == changes.ENTRIES:
-            whole = {name: (changes.VALUE, value) for name, value in plain.items() if name in names}
-            attributes[path] = (changes.ENTRIES, own | whole, None)
-    return changes.with_part(progress, ("python",), (changes.ENTRIES, attributes, None))
+def _is_video(layer: Any) -> bool:
+    return type(layer).__name__ == "RecordVideo"
 
 
-def _wrapper_paths(saved: Mapping[str, Any], contents: Contents) -> set[str]:
-    here = describe(contents.layers)
-    fitting = {name for name in contents.layers if not is_core(name) and here.get(name) == saved["layers"].get(name)}
-    return {path for path in contents.settings()["python"] if layer_of(path) in fitting}
+def _left_out(name: str, layer: Any) -> Collection[str]:
+    if _is_video(layer):
+        return tuple(attributes(layer).keys() - {"episode_id", "step_id"} | {"_video_name", "recorded_frames"})
+    if is_gym(layer, ".vector", "AsyncVectorEnv"):  # the rest is in its workers
+        return tuple(key for key, value in attributes(layer).items() if not is_gym(value, ".spaces", "Space"))
+    if is_gym(layer, ".vector", "SyncVectorEnv"):
+        return ("envs",)
+    return () if is_core(name) else ("env",)
 
 
-def _of_wrappers(saved: Mapping[str, Any], contents: Contents) -> changes.Change:
-    attributes = changes.entries(_within(saved["changes"], _wrapper_paths(saved, contents))).get("python")
-    return changes.with_part(None, ("python",), attributes)
-
-
-def _within(progress: changes.Change, paths: set[str]) -> changes.Change:
-    attributes = changes.entries(changes.entries(progress).get("python"))
-    kept = {path: own for path, own in attributes.items() if path in paths and own != changes.GONE}
-    return changes.with_part(progress, ("python",), (changes.ENTRIES, kept, None))
-
-
-def _first_difference(saved: Mapping[str, str], here: Mapping[str, str]) -> str | None:
-    for key in sorted({*saved, *here}, key=lambda key: not is_core(key)):
-        if saved.get(key) != here.get(key):
-            there, own = (f"a {side[key]}" if key in side else "nothing" for side in (saved, here))
-            return f"as {key.removeprefix('env.')} it was saved with {there}, and this env has {own}"
+def _simulator_module(cls: type) -> str | None:
+    """An env that calls such a module holds no sign of its simulation."""
+    for base in cls.__mro__ if not sys.modules.keys().isdisjoint(libraries.SIMULATOR_MODULES) else ():
+        for value in getattr(sys.modules.get(module_of(base)), "__dict__", {}).values():
+            if type(value) is ModuleType and value.__name__ in libraries.SIMULATOR_MODULES:
+                return value.__name__
     return None

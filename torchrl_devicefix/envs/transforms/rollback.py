@@ -6,7 +6,7 @@ from typing import Any
 
 import torchrl.envs
 
-from torchrl_devicefix.state.components import guard_module
+from torchrl_devicefix.state.stateful import guard_module
 from torchrl_devicefix.state.transaction import transaction
 from torchrl_devicefix.swap import Fix, Upstream, fix
 

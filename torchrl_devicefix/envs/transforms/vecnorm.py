@@ -14,9 +14,9 @@ from torch import Tensor
 from torchrl_devicefix.devices.backends import CPU
 from torchrl_devicefix.devices.location import devices_in
 from torchrl_devicefix.envs.transforms.rollback import Transform
+from torchrl_devicefix.state import running_stats
 from torchrl_devicefix.state.parent_env import env_of, input_device
-from torchrl_devicefix.state.statistics import running_stats
-from torchrl_devicefix.state.statistics.running_stats import in_shared_memory, is_lent, leaves, overwrite, suffixed
+from torchrl_devicefix.state.running_stats import in_shared_memory, is_lent, leaves, overwrite, suffixed
 from torchrl_devicefix.swap import Fix, Upstream, fix
 
 FIX = Fix(

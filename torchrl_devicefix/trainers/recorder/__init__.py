@@ -1,1 +1,1 @@
-"""Fixes for the recorder hook, LogValidationReward."""
+"""The drop-in recorder. Pickles name its module."""

@@ -15,12 +15,12 @@ from torchrl_devicefix.envs.dm_control.batch.env import BatchedDMControlEnv, see
 from torchrl_devicefix.envs.dm_control.batch.episodes import Episodes
 from torchrl_devicefix.envs.dm_control.building import arguments
 from torchrl_devicefix.envs.dm_control.layers import layers
+from torchrl_devicefix.envs.dm_control.simulation import DRAWN_BY_LQR
 from torchrl_devicefix.envs.dm_control.tasks.review import is_suite_task
 from torchrl_devicefix.state.seeds import note_seed, seeds_given
 from torchrl_devicefix.workers import nesting
 
 _OF_THE_WHOLE = ("spec_locked", "auto_reset", "auto_reset_replace", "policy", "compile")
-_DRAWN_BY_LQR = ("jnt_stiffness", "dof_damping")  # when it is built
 
 
 def make_batch(cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any], is_subclass: bool) -> Any:
@@ -86,7 +86,7 @@ def _stream(source: Any) -> np.random.RandomState:
 
 
 def _build_each(episodes: Episodes, makers: list[Any]) -> None:
-    for name in _DRAWN_BY_LQR:  # so that a saved state has them, even if all envs drew the same
+    for name in DRAWN_BY_LQR:  # so that a saved state has them, even if all envs drew the same
         episodes.pool.vary(name)
     for index, make in enumerate(makers):
         simulator = make()._env

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from torchrl_devicefix.envs.dm_control.batch.episodes import Episodes
-from torchrl_devicefix.state import codec, envelope, python_state
+from torchrl_devicefix.simulation import streams
+from torchrl_devicefix.state import codec, envelope
+from torchrl_devicefix.state.classes import shadows_a_method
 from torchrl_devicefix.state.transaction import on_failure, transaction
 
 _PAINTED = "mat_rgba"  # by visualize_reward, at every step
@@ -23,10 +24,7 @@ def save(episodes: Episodes, name: str) -> dict[str, Any]:
 
 
 def restore(episodes: Episodes, name: str, state: Any) -> None:
-    if not isinstance(state, Mapping) or "data" not in state:
-        found = f"the keys {list(state)}" if isinstance(state, Mapping) else f"a {type(state).__name__}"
-        raise ValueError(f"Expected a simulation state from get_simulation_state(), but got {found}.")
-    saved = envelope.unseal(state, "simulation")
+    saved = envelope.unseal_simulation(state)
     try:
         if (theirs := saved.get("task", {}).get("name", "another kind of env")) != name:
             raise ValueError(f"it was saved with {theirs}, and this env has {name}")
@@ -45,7 +43,7 @@ def _read(episodes: Episodes) -> dict[str, Any]:
         "step_counts": episodes.step_counts,
         "finished": episodes.finished,
         "starts": {key: rows for key, rows in episodes.starts.items() if rows.dtype == np.float64},  # no pixels
-        "streams": [python_state.stream_state(task.random) for task in episodes.tasks],
+        "streams": [streams.stream_state(task.random) for task in episodes.tasks],
         "attributes": [episodes.written_attributes(task) for task in episodes.tasks],
     }
 
@@ -58,6 +56,8 @@ def _write(episodes: Episodes, saved: dict[str, Any]) -> None:
         if key in episodes.starts:
             episodes.starts[key][...] = rows
     for task, stream, attributes in zip(episodes.tasks, saved["streams"], saved["attributes"], strict=True):
-        python_state.set_stream_state(task.random, stream)
+        streams.set_stream_state(task.random, stream)
+        if any(shadows_a_method(type(task), name) for name in attributes):
+            raise ValueError(f"it would replace a method of a {type(task).__name__}")
         task.__dict__ = {**episodes.settings, **attributes, "_random": task.random}
     episodes.tasks_are_alike = all(map(episodes.settings.keys().isdisjoint, saved["attributes"]))

@@ -10,7 +10,8 @@ from typing import Any
 
 from torchrl.envs.libs import dm_control as stock
 
-from torchrl_devicefix.state.python_state import attributes, is_a
+from torchrl_devicefix.simulation.members import attributes
+from torchrl_devicefix.state.classes import is_a
 from torchrl_devicefix.swap import Fix, Upstream, adds, fix
 from torchrl_devicefix.swap.steering import OnUnpickle
 

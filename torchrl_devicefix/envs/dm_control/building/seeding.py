@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from torchrl_devicefix.envs.dm_control.layers import has_random_maze, is_composer, layers
-from torchrl_devicefix.envs.dm_control.settings import DRAWN_BY_LQR
-from torchrl_devicefix.state import python_state
+from torchrl_devicefix.envs.dm_control.simulation import DRAWN_BY_LQR
+from torchrl_devicefix.simulation.streams import streams_within
 
 _DRAWN = "_model_drawn_without_seed"
 
@@ -27,7 +27,7 @@ def seed_streams(env: Any, seed: int) -> None:
     if has_suite_stream(env):
         env.task._random = np.random.RandomState(seed)
         return
-    found = {id(stream): stream for holder in (core, env) for stream in python_state.streams(holder).values()}
+    found = {id(stream): stream for holder in (core, env) for stream in streams_within(holder)}
     for index, stream in enumerate(found.values()):
         _seed(stream, int(np.random.SeedSequence([seed, index]).generate_state(1)[0]) if index else seed)
     if is_composer(core):

@@ -15,7 +15,7 @@ from torchrl.envs.libs import dm_control as stock
 from torchrl_devicefix.devices.backends import is_accelerator
 from torchrl_devicefix.devices.specs import place
 from torchrl_devicefix.envs.dm_control.building import structures
-from torchrl_devicefix.state.python_state import is_a
+from torchrl_devicefix.state.classes import is_a
 from torchrl_devicefix.swap import Fix, Upstream, fix
 
 FIX = Fix(

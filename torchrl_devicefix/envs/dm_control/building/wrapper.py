@@ -8,7 +8,8 @@ from typing import Any
 from torchrl.envs.libs import dm_control as stock
 
 from torchrl_devicefix.envs.dm_control.building import arguments, seeding
-from torchrl_devicefix.state.python_state import is_a, streams
+from torchrl_devicefix.simulation.streams import streams_within
+from torchrl_devicefix.state.classes import is_a
 from torchrl_devicefix.state.seeds import note_seed
 from torchrl_devicefix.swap import Fix, Upstream, fix
 
@@ -53,7 +54,7 @@ class _AnyEnv(stock.DMControlWrapper):
         if kwargs.get("from_pixels") and not hasattr(env, "physics"):
             raise TypeError(f"from_pixels=True needs an env with MuJoCo physics, which {type(env).__name__} lacks.")
         seed = arguments.pop_seed(kwargs)
-        given = seeding.seed_of(next(iter(streams(env).values()), None)) if seed is None else seed
+        given = seeding.seed_of(next(iter(streams_within(env)), None)) if seed is None else seed
         built = upstream(env, *args, **kwargs)
         if seed is not None:
             seeding.seed_streams(env, seed)

@@ -19,9 +19,9 @@ from torchrl_devicefix.envs.dm_control.fast import frame_skip
 from torchrl_devicefix.envs.dm_control.fast.output_pool import OutputPool
 from torchrl_devicefix.envs.dm_control.fast.suite_step import LAST, SuiteStep
 from torchrl_devicefix.envs.dm_control.fast.transitions import NO_BATCH, assembled
-from torchrl_devicefix.envs.dm_control.settings import ledger_of
 from torchrl_devicefix.envs.dm_control.tasks.review import is_suite_task
-from torchrl_devicefix.state.ledger import AT_REST
+from torchrl_devicefix.simulation.libraries import SET_UP
+from torchrl_devicefix.simulation.watch import stepping
 from torchrl_devicefix.swap import Fix, StandIn
 
 FIX = Fix(
@@ -77,8 +77,11 @@ class Stepper:
 
     def simulate(self, env: Any, action: Any) -> tuple[Any, Any]:
         """Return the last frame's time step, and the sum of the rewards."""
-        if env.__dict__.get(AT_REST):
-            ledger_of(env).note_step()
+        if env.__dict__.get(SET_UP) is None and not hasattr(type(env), "_simulation"):  # its fix is off
+            return self._simulate(env, action)
+        return stepping(env, self._simulate, env, action)
+
+    def _simulate(self, env: Any, action: Any) -> tuple[Any, Any]:
         if self.action_dtype is not None:
             action = action.astype(self.action_dtype)
         frames = env.wrapper_frame_skip
