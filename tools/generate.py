@@ -7,6 +7,7 @@ import argparse
 import ast
 import contextlib
 import importlib
+import importlib.util
 import json
 import re
 import sys
@@ -49,6 +50,8 @@ def load(fix: Fix) -> bool:
     if fix.after not in sys.modules or call_hook(fix.not_needed):
         return False
     importlib.import_module(f"{PACKAGE}.{fix.source}")
+    if fix.name == "dm_control.fast_step" and importlib.util.find_spec("dm_control"):
+        importlib.import_module(f"{PACKAGE}.envs.dm_control.tasks.review").declare_all()
     return True
 
 

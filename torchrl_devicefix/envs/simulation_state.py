@@ -12,6 +12,7 @@ from torchrl.envs.batched_envs import BatchedEnvBase
 from torchrl_devicefix.simulation import saved_states
 from torchrl_devicefix.simulation.digests import shared_between_envs
 from torchrl_devicefix.simulation.kinds import Kind
+from torchrl_devicefix.simulation.libraries import SET_UP
 from torchrl_devicefix.simulation.set_up import Root
 from torchrl_devicefix.simulation.simulation import SELF, Simulation
 from torchrl_devicefix.simulation.watch import Event, has_stepped, resetting, stepping, watching
@@ -74,7 +75,7 @@ for _name, _method in _ADDED.items():
 
 
 def _is_watched(env: Any) -> bool:
-    return not (is_compiling() or isinstance(env, _HOLDERS))
+    return not is_compiling() and (SET_UP in env.__dict__ or not isinstance(env, _HOLDERS))
 
 
 @fix_function(FIX, "step", EnvBase)

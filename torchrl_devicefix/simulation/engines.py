@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from torchrl_devicefix.simulation import ale_state, mujoco_data
-from torchrl_devicefix.simulation.kinds import Kind, kind_of
+from torchrl_devicefix.simulation.kinds import Kind, traits_of
 from torchrl_devicefix.state.classes import is_a
 from torchrl_devicefix.state.transaction import on_failure
 
@@ -75,7 +75,7 @@ Engine = MuJoCo | Atari
 
 def engines_in(holder: Any, members: Mapping[Any, Any]) -> Iterator[tuple[Any, Any, Engine | None]]:
     """The key and the object of each engine among an object's members. ``None`` is one that cannot be saved."""
-    held = {key: value for key, value in members.items() if kind_of(value) is Kind.ENGINE}
+    held = {key: value for key, value in members.items() if traits_of(type(value)).kind is Kind.ENGINE}
     models = [value for value in held.values() if is_a(value, "mujoco", "MjModel")]
     for key, value in held.items():
         if is_a(value, "mujoco", "MjData"):

@@ -27,7 +27,7 @@ from torchrl_devicefix.state import scalars
 from torchrl_devicefix.state.classes import imported, module_of
 
 SIMPLE = frozenset((type(None), bool, int, float, str, bytes))
-DICT_VIEWS = (type({}.keys()), type({}.values()), type({}.items()), MappingProxyType)
+DICT_VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items()), MappingProxyType)
 _OPEN_BASES = ("builtins", "collections", "types", "typing", "abc")
 _OPEN_TYPES = (dict, list, tuple, set, frozenset, deque)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import zlib
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ from torchrl_devicefix.state.transaction import on_failure
 Changes = dict[str, tuple[tuple[int, ...], np.ndarray | None, np.ndarray]]
 _STRUCTS = ("opt", "stat", "vis.global_", "vis.headlight", "vis.map", "vis.quality", "vis.rgba", "vis.scale")
 _OF_THE_RENDERER = ("vis.global_.offwidth", "vis.global_.offheight")
+_SIZES = ("nq", "nv", "nu", "nbody", "ngeom", "nsite", "nbvh")
 _LARGEST_COPY = 1 << 16  # textures and meshes are known by their checksums
 
 
@@ -24,6 +25,7 @@ class _Layout(NamedTuple):
     small: dict[str, tuple[np.dtype[Any], tuple[int, ...]]]
     numbers: tuple[str, ...]
     large: tuple[str, ...]
+    read_numbers: Callable[[Any], tuple[Any, ...]]
 
 
 class Values(NamedTuple):
@@ -44,28 +46,36 @@ class Values(NamedTuple):
 _layouts: dict[tuple[int, ...], _Layout] = {}
 
 
-def read_values(model: Any) -> Values:
-    key = model.nbuffer, zlib.crc32(model.names), *operator.attrgetter(*_sizes(type(model)))(model)
-    if (layout := _layouts.get(key)) is None:
-        if len(_layouts) > 64:  # a composer task may build a new model for each episode
-            _layouts.clear()
-        layout = _layouts[key] = _layout_of(model)
-    numbers = np.array(operator.attrgetter(*layout.numbers)(model), np.float64)
-    return Values(layout, b"".join((*operator.attrgetter(*layout.small)(model), numbers.data)))
+class _Reader:
+    """MuJoCo takes longer to hand out a model's arrays than they take to copy, so they are asked for once."""
+
+    def __init__(self, model: Any) -> None:
+        key = model.nbuffer, zlib.crc32(model.names), *operator.attrgetter(*_SIZES)(model)
+        if key not in _layouts:
+            if len(_layouts) > 64:  # a composer task may build a new model for each episode
+                _layouts.clear()
+            _layouts[key] = _layout_of(model)
+        self.model, self.layout = model, _layouts[key]
+        self._arrays = operator.attrgetter(*self.layout.small)(model)
+
+    def read(self) -> Values:
+        numbers = np.array(self.layout.read_numbers(self.model), np.float64)
+        return Values(self.layout, b"".join((*self._arrays, numbers.data)))
 
 
 class ModelSetUp:
     """``model`` is passed to each call, since a task may replace it. Without one here, all of it is progress."""
 
     def __init__(self, model: Any = None) -> None:
-        self.values = self.seen = None if model is None else read_values(model)
+        self._reader: _Reader | None = None
+        self.values = self.seen = None if model is None else self._read(model)
         self.checksums: dict[str, int | None] = {}
 
     def note_progress(self, model: Any) -> None:
-        self.seen = read_values(model)
+        self.seen = self._read(model)
 
     def take_edits(self, model: Any) -> None:
-        now, seen = read_values(model), self.seen
+        now, seen = self._read(model), self.seen
         if self.values is not None and seen is not None and now.data != seen.data:
             arrays = self.values.arrays()
             for name, (shape, indices, values) in _difference(seen.arrays(), now.arrays()).items():
@@ -76,13 +86,13 @@ class ModelSetUp:
 
     def read_large(self, model: Any, as_set_up: bool) -> None:
         """Those that have changed are set-up, or else progress from here on."""
-        for name in read_values(model).layout.large if self.values is not None else ():
+        for name in self._reader_of(model).layout.large if self.values is not None else ():
             if (known := self.checksums.get(name, 0)) is not None:
                 now = zlib.crc32(getattr(model, name))
                 self.checksums[name] = now if as_set_up or now == known else None
 
     def progress(self, model: Any, left_out: Collection[str] = (), whole: Collection[str] = ()) -> Changes:
-        now = read_values(model)
+        now = self._read(model)
         changes = {} if now == self.values else _difference(self._arrays(), now.arrays())
         for name in (*self._large_changes(model, now), *whole):
             changes[name] = (array := getattr(model, name)).shape, None, array.ravel().copy()
@@ -99,7 +109,7 @@ class ModelSetUp:
 
     def restore(self, model: Any, progress: Changes, is_new: bool = False, left_out: Collection[str] = ()) -> list[str]:
         """Give the model this set-up and that progress, and name what has changed. A new one has none to undo."""
-        now = read_values(model)
+        now = self._read(model)
         own = now.arrays() | {name: getattr(model, name) for name in now.layout.large}
         targets = (
             {}
@@ -122,6 +132,17 @@ class ModelSetUp:
             _write(model, name, targets[name])
         return written
 
+    def end(self) -> None:
+        self.seen = self._reader = None
+
+    def _reader_of(self, model: Any) -> _Reader:
+        if self._reader is None or self._reader.model is not model:
+            self._reader = _Reader(model)
+        return self._reader
+
+    def _read(self, model: Any) -> Values:
+        return self._reader_of(model).read()
+
     def _arrays(self) -> dict[str, np.ndarray]:
         return {} if self.values is None else self.values.arrays()
 
@@ -138,11 +159,7 @@ def _layout_of(model: Any) -> _Layout:
     arrays = {name: value for name, value in fields.items() if isinstance(value, np.ndarray)}
     small = {name: (array.dtype, array.shape) for name, array in arrays.items() if array.nbytes <= _LARGEST_COPY}
     numbers = tuple(name for name in fields if name not in arrays and name not in _OF_THE_RENDERER)
-    return _Layout(small, numbers, tuple(name for name in arrays if name not in small))
-
-
-def _sizes(cls: type) -> list[str]:
-    return [name for name in ("nq", "nv", "nu", "nbody", "ngeom", "nsite", "nM", "nbvh") if hasattr(cls, name)]
+    return _Layout(small, numbers, tuple(name for name in arrays if name not in small), operator.attrgetter(*numbers))
 
 
 def _difference(old: Mapping[str, np.ndarray], new: Mapping[str, np.ndarray]) -> Changes:

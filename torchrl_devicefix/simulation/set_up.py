@@ -106,7 +106,7 @@ class SetUp:
     def end(self) -> None:
         self._seen = {}
         for model in self.models.values():
-            model.seen = None
+            model.end()
 
     def changed_leaves(self) -> set[Node]:
         """Those whose memory or contents differ from the set-up's. Some of the others are copied, for a way back."""

@@ -142,7 +142,8 @@ class Simulation:
 
     def check_library(self, saved: Mapping[str, Any]) -> None:
         if saved.get("library") != self.library:
-            raise ValueError(f"it is not of a {self.library} env like this one")
+            what = saved.get("task", {}).get("name")  # a batch of DMControl envs
+            raise ValueError(f"it was saved with {what}" if what else f"it is not of a {self.library} env")
 
     def restore_episode(self, set_up: SetUp, saved: Mapping[str, Any]) -> list[str]:
         set_up.find_engines()

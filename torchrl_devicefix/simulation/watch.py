@@ -37,6 +37,10 @@ class Watch:
         self.has_stepped = self.was_interrupted = self._has_been_reset = False
         self._open_calls: list[bool] = []  # whether each reads the large values
 
+    @property
+    def is_within_a_call(self) -> bool:
+        return bool(self._open_calls)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()
 
@@ -120,7 +124,7 @@ def watching(simulations: Iterable[Watched], event: Event) -> Iterator[None]:
 def stepping(env: Any, step: Callable[..., _R], *arguments: Any) -> _R:
     """Call ``step`` of an env that has ``_simulation()``."""
     watch = env.__dict__.get(SET_UP)
-    if watch is None or not watch.has_stepped:
+    if watch is None or not (watch.has_stepped or watch.is_within_a_call):
         (simulation := env._simulation()).note_step()
         watch = simulation.watch
     try:

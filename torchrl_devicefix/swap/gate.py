@@ -27,6 +27,8 @@ class StandIn:
         names: Methods that nobody may have replaced: no subclass, no instance and no patch.
         wraps: Methods that the fast path itself overrides. A subclass may extend those, and reaches it by ``super()``.
         unless: Says why an object needs upstream's code all the same, or returns ``None``.
+        is_reviewed: For a library that is imported after the fix is installed, and may be patched by then. It says
+            whether what a class or module has under a name is the target's reviewed code. The fix is never skipped.
     """
 
     def __init__(
@@ -36,6 +38,7 @@ class StandIn:
         *names: str,
         wraps: tuple[str, ...] = (),
         unless: Callable[[Any], str | None] | None = None,
+        is_reviewed: Callable[[Any, Any, str], bool] | None = None,
     ) -> None:
         # Imported here, because this module loads before torch does.
         from torch.compiler import is_compiling
@@ -43,6 +46,7 @@ class StandIn:
 
         self.target, self.names = target, (*names, *wraps)
         self._fix, self._bypassed, self._unless = name_of(fix), frozenset(names), unless
+        self.is_reviewed = is_reviewed
         self._is_compiling, self._torchrl = is_compiling, _utils
         self._expected = {name: stock_attribute(target, name) for name in self.names}
         self.verdicts: dict[Any, tuple[list[tuple[Any, Any, Any]], list[str]]] = {}
@@ -89,11 +93,31 @@ class StandIn:
                     views[index].append(name)
                 if (found := own_stock_attribute(order[index], name)) is not ABSENT:
                     break
-            if found is not expected:
+            if not (self.is_reviewed(self.target, holder, name) if self.is_reviewed else found is expected):
                 names.append(name)
         reads = [(attrgetter(*watched), _view(order, index)) for index, watched in views.items()]
         self.verdicts[holder] = ([(read, view, read(view)) for read, view in reads], names)
         return names
+
+
+class Together:
+    """Several stand-ins, each with its holder, asked in one go."""
+
+    def __init__(self, *pairs: tuple[StandIn, Any]) -> None:
+        self._pairs = pairs
+        self.methods = frozenset(name for own, holder in pairs if isinstance(holder, type) for name in own.names)
+        self._ask()
+
+    def holds(self) -> bool:
+        for read, view, seen in self._reads:
+            if read(view) != seen:
+                return self._ask()
+        return self._verdict
+
+    def _ask(self) -> bool:
+        self._verdict = not any([own.replaced(holder) for own, holder in self._pairs])  # noqa: C419 - each must look
+        self._reads = [read for own, holder in self._pairs for read in own.verdicts[holder][0]]
+        return self._verdict
 
 
 def _view(order: tuple[Any, ...], index: int) -> Any:

@@ -79,11 +79,20 @@ def mismatch(fix: Fix) -> str | None:
         if before and (now := _parameters(function_of(entry))) != before.parameters:
             return f"{key} has the signature ({now}) instead of ({before.parameters})"
     for stand_in in stand_ins_of[fix.name]:
-        for name in stand_in.names:
+        for name in () if stand_in.is_reviewed else stand_in.names:
             key, installed = label(stand_in.target, name), fingerprint(stand_in.target, name)
             if installed is None or installed != reviewed().get(key, installed):
                 return stepped_aside(key)
     return None
+
+
+def is_reviewed(target: type | ModuleType, holder: type | ModuleType, name: str) -> bool:
+    """For a ``StandIn``: whether the holder's attribute has the source that the target's had at the review."""
+    try:
+        before, now = reviewed().get(label(target, name)), fingerprint(holder, name)
+    except TypeError:  # a patch that is no function
+        return False
+    return before is not None and now is not None and now.digest == before.digest
 
 
 def stepped_aside(key: str) -> str:

@@ -58,9 +58,8 @@ def seed_of(env: Any) -> int | None:
 def normalisers(layers: dict[str, Any]) -> Iterator[tuple[str, str, Any]]:
     """The name, the kind and the layer of each wrapper that can be frozen, and whose statistics are the usual ones."""
     for name, layer in layers.items():
-        for kind, held in STATISTICS.items():
-            is_kind = is_gym(layer, ".wrappers", kind) or is_gym(layer, ".wrappers.vector", kind)
-            if is_kind and "_update_running_mean" in vars(layer):
+        for kind, held in STATISTICS.items() if "_update_running_mean" in getattr(layer, "__dict__", ()) else ():
+            if is_gym(layer, ".wrappers", kind) or is_gym(layer, ".wrappers.vector", kind):
                 fields = (getattr(vars(layer).get(held), field, None) for field in ("mean", "var", "count"))
                 if all(isinstance(field, np.ndarray | np.number | float | int) for field in fields):
                     yield name, kind, layer

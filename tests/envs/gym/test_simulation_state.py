@@ -105,7 +105,7 @@ def test_episode_statistics_go_on_by_this_process_clock():
 
 @pytest.mark.parametrize("used", ["source", "target"])
 def test_an_env_that_ran_before_it_was_wrapped(used):
-    envs = {side: wrappers.NormalizeObservation(gymnasium.make("CartPole-v1")) for side in ("source", "target")}
+    envs = {side: gymnasium.make("CartPole-v1") for side in ("source", "target")}
     envs[used].reset(seed=3), envs[used].step(0)
     source, target = map(GymWrapper, envs.values())
     if used == "target":

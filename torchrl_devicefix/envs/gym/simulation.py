@@ -30,6 +30,7 @@ class GymSimulation(Simulation):
         super().__init__(keeper)
         self._layers = named_layers(env)
         self._core = self._layers[CORE]
+        self._worker_count = vector_workers.count(self._core)
 
     def roots(self) -> dict[str, Root]:
         roots = own_layer(self.keeper, left_out=("_env",))
@@ -76,7 +77,7 @@ class GymSimulation(Simulation):
         super().note_step()
 
     def capture(self) -> Record:
-        workers = vector_workers.call_each(self._core, _in_worker, [("capture",)] * vector_workers.count(self._core))
+        workers = vector_workers.call_each(self._core, _in_worker, [("capture",)] * self._worker_count)
         record = super().capture() | {"workers": workers, "autoreset": vector_workers.read_autoreset()}
         if self.keeper is _keeper_in_worker:  # the process has no other use for them
             record["process_streams"] = streams.read_process_streams()
@@ -92,7 +93,7 @@ class GymSimulation(Simulation):
                     camera.lookat[:] = saved["cameras"].get(name, camera.lookat)
                 gym_layers.skip_first_step_check(self._layers)
                 vector_workers.write_autoreset(saved["autoreset"])
-            if (count := vector_workers.count(self._core)) and saved["workers"]:
+            if (count := self._worker_count) and saved["workers"]:
                 before = vector_workers.call_each(self._core, _in_worker, [("capture",)] * count)
                 on_failure(self._restore_workers, before, True, True)
                 differences += self._restore_workers(saved["workers"], with_episode, with_streams)
@@ -105,7 +106,7 @@ class GymSimulation(Simulation):
         return [place for places in vector_workers.call_each(self._core, _in_worker, arguments) for place in places]
 
     def _in_workers_if_idle(self, *arguments: Any) -> None:
-        if vector_workers.count(self._core):
+        if self._worker_count:
             vector_workers.call_if_idle(self._core, _in_worker, *arguments)
 
     def _cameras(self) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from torchrl_devicefix.envs.dm_control.fast.stepper import raised_flags
 from torchrl_devicefix.envs.dm_control.layers import is_pixel_wrapper
 from torchrl_devicefix.envs.dm_control.tasks import review
 from torchrl_devicefix.envs.dm_control.tasks.formulas import Formulas
+from torchrl_devicefix.swap.gate import Together
 from torchrl_devicefix.swap.steering import shadowed
 
 Observation = dict[str, np.ndarray]
@@ -72,7 +73,7 @@ class Episodes:
         outcome = Outcome({}, np.zeros(len(chosen)), np.zeros((3, len(chosen)), bool))
         own = self._begin(chosen & self.finished) if self.finished.any() else {}  # dm_control spends a frame on that
         stepping, formulas = chosen.copy(), self._formulas()
-        threaded = review.step_watch(*self._kinds).holds()
+        threaded = review.step_gate(*self._kinds).holds()
         stepping[list(own)] = False
         self.frames_left = 0
         for _ in range(frames):
@@ -139,7 +140,7 @@ class Episodes:
         physics, kinds = self.pool.physics, self._kinds
         if self.pool.running.batch.nthread == 1 or not physics.legacy_step:
             return False
-        if not (review.settling_watch(*kinds).holds() and review.step_watch(*kinds).holds()):
+        if not (review.settling_gate(*kinds).holds() and review.step_gate(*kinds).holds()):
             return False
         step, substeps = physics.step, 0
 
@@ -161,8 +162,8 @@ class Episodes:
     def _formulas(self) -> Formulas | None:
         """Those for the next step, with the pool set up for them, or for dm_control's own code."""
         pool, task, formulas = self.pool, self.tasks[0], None
-        watches = review.formula_watches(*self._kinds)
-        if watches and self.tasks_are_alike and not task._visualize_reward and all(map(review.Watch.holds, watches)):
+        gates = review.formula_gates(*self._kinds)
+        if gates and self.tasks_are_alike and not task._visualize_reward and all(map(Together.holds, gates)):
             running = pool.running
             formulas = running.formulas = running.formulas or review.make_formulas(type(task), pool.arrays())
         if pool.keeps_data == (formulas is not None and formulas.reads_only_state):

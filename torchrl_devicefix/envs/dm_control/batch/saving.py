@@ -26,7 +26,7 @@ def save(episodes: Episodes, name: str) -> dict[str, Any]:
 def restore(episodes: Episodes, name: str, state: Any) -> None:
     saved = envelope.unseal_simulation(state)
     try:
-        if (theirs := saved.get("task", {}).get("name", "another kind of env")) != name:
+        if (theirs := saved.get("task", saved.get("layers", {})).get("name", "another kind of env")) != name:
             raise ValueError(f"it was saved with {theirs}, and this env has {name}")
         with transaction():
             on_failure(_write, episodes, copy.deepcopy(_read(episodes)))

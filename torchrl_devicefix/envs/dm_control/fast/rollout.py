@@ -8,13 +8,15 @@ import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase, lazy_legacy
 from torchrl.envs.libs import dm_control as stock
-from torchrl.envs.utils import _make_compatible_policy
+from torchrl.envs.utils import _make_compatible_policy, check_env_specs
 
 from torchrl_devicefix.envs.dm_control.fast import random_action, transitions
 from torchrl_devicefix.envs.dm_control.fast.stacking import Steps
 from torchrl_devicefix.envs.dm_control.fast.step import LOOP, LOOP_METHODS, advance, has_hooks_between_steps
 from torchrl_devicefix.envs.dm_control.fast.stepper import FIX, FLAGS, Stepper, raised_flags, stepper_for
+from torchrl_devicefix.simulation.watch import has_stepped
 from torchrl_devicefix.swap import StandIn, Upstream, fix
+from torchrl_devicefix.swap.steering import is_called_by
 
 _ROLLOUT = StandIn(
     FIX,
@@ -40,6 +42,7 @@ class _FastRollout(stock.DMControlWrapper):
         self, upstream: Upstream, max_steps: int, policy: Any = None, callback: Any = None, **options: Any
     ) -> TensorDictBase:
         is_plain = callback is None and type(max_steps) is int and max_steps > 0 and _are_plain(options)
+        is_plain = is_plain and (has_stepped(self) or not is_called_by(check_env_specs))  # a trial is seen further down
         if is_plain and (stepper := stepper_for(self, _ROLLOUT)) is not None:
             stop_early = (stop := options.get("break_when_any_done")) is None or bool(stop)
             if policy is None:

@@ -30,14 +30,14 @@ class SuiteStep:
         self._kinds = tuple[Any, ...](map(type, (simulator, physics, task)))
         self._wrapped_data = getattr(physics, "_data", None)
         self._formulas = None
-        if (task_watch := review.task_watch(*self._kinds[1:])) is None:
+        if (task_gate := review.task_gate(*self._kinds[1:])) is None:
             return
         self._mujoco = sys.modules["mujoco"]
         self._rk4 = int(self._mujoco.mjtIntegrator.mjINT_RK4)
         self._model, self._data = model, data = physics.model.ptr, physics.data.ptr
         self._options, self._ctrl, self._warnings = model.opt, data.ctrl, physics._warnings
-        self._step_watch, self._task_watch = review.step_watch(*self._kinds), task_watch
-        self._watched = self._step_watch.methods | task_watch.methods
+        self._step_gate, self._task_gate = review.step_gate(*self._kinds), task_gate
+        self._watched = self._step_gate.methods | task_gate.methods
         arrays = Arrays(model, lambda name: getattr(data, name).ravel(), lambda name: getattr(model, name).ravel())
         self._formulas = review.make_formulas(type(task), arrays)
 
@@ -54,7 +54,7 @@ class SuiteStep:
         """Why dm_control's own code has to take this step."""
         if self._formulas is None:
             return "the task has no formulas"
-        if not (self._step_watch.holds() and self._task_watch.holds()):
+        if not (self._step_gate.holds() and self._task_gate.holds()):
             return "dm_control's code for the task is patched, or is not the reviewed one"
         task, physics, lacks = self._task, self._physics, self._watched.isdisjoint
         if not (lacks(task.__dict__) and lacks(physics.__dict__) and lacks(self._simulator.__dict__)):

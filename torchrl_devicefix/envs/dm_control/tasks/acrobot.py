@@ -18,8 +18,6 @@ from torchrl_devicefix.envs.dm_control.tasks.formulas import (
 
 
 class Balance(Formulas):
-    reviewed = "d461aa6608e1dd01"
-
     def locate(self, arrays: Arrays) -> None:
         arms = [arrays.body("upper_arm"), arrays.body("lower_arm")]
         self.xmat, self.axes = arrays.data("xmat"), np.array([9 * arm + axis for axis in (XZ, ZZ) for arm in arms])

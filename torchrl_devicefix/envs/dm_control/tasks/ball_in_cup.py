@@ -13,8 +13,6 @@ from torchrl_devicefix.envs.dm_control.tasks.formulas import (
 
 
 class BallInCup(Formulas):
-    reviewed = "e1f60f4f1d0307c0"
-
     def locate(self, arrays: Arrays) -> None:
         self.cup = arrays.row("site_xpos", arrays.site("target"))
         self.cup_size = arrays.size("site_size", arrays.site("target"))

@@ -23,8 +23,6 @@ _SLIDE, _HINGE = 2, 3  # mjtJoint
 
 
 class Balance(Formulas):
-    reviewed = "62f57874c9e1b054"
-
     @classmethod
     def variant(cls, arrays: Arrays) -> type[Formulas]:
         return _ManyWithOnePole if arrays.data("qpos").ndim == 2 and _has_one_plain_pole(arrays) else cls

@@ -14,8 +14,6 @@ from torchrl_devicefix.envs.dm_control.tasks.formulas import (
 
 
 class Cheetah(Formulas):
-    reviewed = "31ed0b158072d9ee"
-
     def locate(self, arrays: Arrays) -> None:
         self.pose, self.velocity = self.qpos[1:], arrays.sensor("torso_subtreelinvel")
 

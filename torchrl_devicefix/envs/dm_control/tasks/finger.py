@@ -15,8 +15,6 @@ from torchrl_devicefix.envs.dm_control.tasks.formulas import (
 
 
 class Spin(Formulas):
-    reviewed = "af664e8ee68ec87f"
-
     def locate(self, arrays: Arrays) -> None:
         self.sensors = arrays.data("sensordata")
         self.angles = arrays.readings("proximal", "distal")
@@ -38,8 +36,6 @@ class Spin(Formulas):
 
 
 class Turn(Spin):
-    reviewed = "62c42f6ec19ff69e"
-
     def observe(self, task: Any) -> dict[str, Any]:
         return {**super().observe(task), "target_position": self.target - self.hinge, "dist_to_target": self._miss()}
 

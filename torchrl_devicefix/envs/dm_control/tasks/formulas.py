@@ -55,8 +55,6 @@ class Arrays:
 class Formulas:
     """One of the suite's task classes. Settings of the task, of its module and of the model are read at every call."""
 
-    reviewed: ClassVar[str]
-    """The digest of dm_control's code for the task, as ``review.py`` takes it."""
     helpers: ClassVar[tuple[str, ...]] = ()
     """Functions of the domain's module that the task calls at a step."""
     reads_only_state = False

@@ -20,8 +20,6 @@ from torchrl_devicefix.envs.dm_control.tasks.formulas import (
 
 
 class Hopper(Formulas):
-    reviewed = "99935140f5abf99c"
-
     def locate(self, arrays: Arrays) -> None:
         self.pose, self.velocity = self.qpos[1:], arrays.sensor("torso_subtreelinvel")
         self.torso, self.foot = (arrays.row("xipos", arrays.body(name)) for name in ("torso", "foot"))

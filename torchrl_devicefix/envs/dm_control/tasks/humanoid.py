@@ -24,8 +24,6 @@ from torchrl_devicefix.envs.dm_control.tasks.formulas import (
 
 
 class Humanoid(Formulas):
-    reviewed = "b03b4bc2379f964a"
-
     def locate(self, arrays: Arrays) -> None:
         names = ("torso", "head", "left_hand", "left_foot", "right_hand", "right_foot")
         self.torso, self.head, *self.limbs = (arrays.row("xpos", arrays.body(name)) for name in names)

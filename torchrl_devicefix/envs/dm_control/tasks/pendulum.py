@@ -14,8 +14,6 @@ from torchrl_devicefix.envs.dm_control.tasks.formulas import (
 
 
 class SwingUp(Formulas):
-    reviewed = "852b734237a3a46f"
-
     def locate(self, arrays: Arrays) -> None:
         self.frame = arrays.row("xmat", arrays.body("pole"), 9)
         hinge = arrays.layout.joint("hinge").dofadr[0]

@@ -50,15 +50,12 @@ class _Quadruped(Formulas):
 
 
 class Move(_Quadruped):
-    reviewed = "371f3204a6b9e30d"
-
     def reward(self, task: Any) -> Any:
         goal = task._desired_speed
         return self._upright() * ramp(positive(goal - self.velocity[X]), goal, at_margin=0.5)
 
 
 class Escape(_Quadruped):
-    reviewed = "919ed6fa14cb61cc"
     _LEAST_COSINE = np.cos(np.deg2rad(20))
 
     def locate(self, arrays: Arrays) -> None:
@@ -81,8 +78,6 @@ class Escape(_Quadruped):
 
 
 class Fetch(_Quadruped):
-    reviewed = "e57f2b53a2c3eb34"
-
     def locate(self, arrays: Arrays) -> None:
         super().locate(arrays)
         sites = arrays.site("workspace"), arrays.site("target")

@@ -14,8 +14,6 @@ from torchrl_devicefix.envs.dm_control.tasks.formulas import (
 
 
 class Reacher(Formulas):
-    reviewed = "279297d98e3cdc41"
-
     def locate(self, arrays: Arrays) -> None:
         geoms = arrays.geom("target"), arrays.geom("finger")
         self.target, self.finger = (arrays.row("geom_xpos", geom)[:Z] for geom in geoms)

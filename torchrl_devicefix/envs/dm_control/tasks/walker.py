@@ -21,8 +21,6 @@ from torchrl_devicefix.envs.dm_control.tasks.formulas import (
 
 
 class PlanarWalker(Formulas):
-    reviewed = "e416abadff9116c7"
-
     def locate(self, arrays: Arrays) -> None:
         bodies, torso = range(1, arrays.layout.nbody), arrays.body("torso")
         self.xmat, self.axes = arrays.data("xmat"), np.array([9 * body + axis for body in bodies for axis in (XX, XZ)])
