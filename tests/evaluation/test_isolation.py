@@ -59,6 +59,40 @@ def test_it_runs_the_policy_as_it_is_and_changes_none_of_it(way):
         assert returns[0] == returns[1] < from_the_same_start()
 
 
+class Expert(nn.Module):
+    def __init__(self, world):
+        super().__init__()
+        self.world = world
+
+    def forward(self, observation):
+        return torch.tensor([self.world["steps"] / 10])
+
+
+class Telling(Walk):
+    def _step(self, tensordict):
+        self.world["steps"] += 1
+        return super()._step(tensordict).set("reward", tensordict["action"].clone())
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_policy_that_reads_the_simulation_sees_it_move(way):
+    (env := Telling()).world = {"steps": 0}
+    policy = TensorDictModule(Expert(env.world), ["observation"], ["action"])
+    assert return_of(way, env, policy) == pytest.approx(0.6)
+
+
+def test_what_closing_does_to_the_recorders_env_is_not_saved():
+    class Closing(Walk):
+        def close(self, **kwargs):
+            self.seed = None
+
+    trainer, hook = make_trainer(linear()), recorder(Closing(), linear())
+    hook.register(trainer)
+    trainer.train()
+    (resumed := recorder(Closing(), linear())).load_state_dict(hook.state_dict())
+    assert (resumed.environment.seed, resumed.environment.episodes) == (0, hook.environment.episodes)
+
+
 @contextlib.contextmanager
 def idle_thread():
     stop = threading.Event()

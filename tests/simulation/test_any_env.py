@@ -1,5 +1,6 @@
 """Collectors on a user's own ``EnvBase``, on torchrl's envs, and on those of other libraries."""
 
+import copy
 import gc
 import pickle
 import warnings
@@ -138,6 +139,15 @@ def test_watching_leaves_no_trace_in_a_pickle_and_keeps_no_env_alive():
     watched, env = weakref.ref(env), None
     gc.collect()
     assert watched() is None
+
+
+def test_a_shallow_copy_saves_itself_and_not_the_original():
+    (env := HiddenDrift()).rollout(1)
+    (twin := copy.copy(env)).reset()
+    twin.rand_step(twin.rand_step(twin.reset())["next"].exclude("reward"))
+    with pytest.warns(ResumeWarning, match="set up differently"):
+        (loading := HiddenDrift()).set_simulation_state(twin.get_simulation_state())
+    assert loading.age == 0 != env.age
 
 
 def test_a_compiled_step_is_a_step():

@@ -154,11 +154,24 @@ def test_views_and_shared_data_are_read_three_times_and_never_copied(bytes_read)
 
 
 @pytest.mark.parametrize("make", [np.ones, torch.ones, lambda size: np.ones(size)[1:]])
-def test_the_set_up_keeps_no_large_value_alive(make):
+def test_the_set_up_lets_go_of_a_large_value_at_the_next_reset(make):
     (env := holding(value := make(LARGE))).rollout(2)
     watched, env.unwrapped.held, value = weakref.ref(value), None, None
+    env.reset()
     assert watched() is None
     assert not env.get_simulation_state()["needs_reset"]
+
+
+def test_a_large_value_that_each_episode_builds_anew_is_not_taken_for_the_first():
+    build = setting(held=lambda _: [0.0] * 2000)
+    for before in range(4, 25, 5):  # Python hands the same address out again and again
+        assert outcome(lambda: toy(build, build, lambda env: env.held[1]), before) == "exact"
+
+
+def test_an_env_can_resize_its_array():
+    env = holding(np.zeros(LARGE), look=lambda env: env.held.resize(len(env.held) + 1, refcheck=False) or 0.0)
+    env.rollout(2)
+    assert len(env.unwrapped.held) == LARGE + 3
 
 
 def test_a_class_is_freed_with_its_envs():

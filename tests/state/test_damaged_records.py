@@ -146,8 +146,9 @@ def with_attribute(name, entry):
     ("edit", "message"),
     [
         (with_attribute("x", ("stream", ({"bit_generator": "seed"}, "cpu"), [])), "none of NumPy's bit generators"),
-        (with_attribute("step", ("value", 1, [])), "replace a method"),
-        (with_attribute("x", ("object", (("subprocess", "Popen"), 0, None), [])), "no plain Python class"),
+        (with_attribute("step", ("class", ("builtins", "dict"), [])), "replace a method"),
+        (with_attribute("x", ("object", (("subprocess", "Popen"), 0, None, None), [])), "no plain Python class"),
+        (with_attribute("x", ("name", ("os", "system"), [])), "not defined here"),
         (with_attribute("x", ("class", ("builtins", "type"), [])), "no plain Python class"),
         (with_attribute("x", ("method", "__reduce__", [[0]])), "damaged"),
         (with_attribute("x", ("array", (bytes(8), np.dtype(object), (1,), (8,)), [])), "addresses"),

@@ -12,23 +12,31 @@ from collections.abc import Container
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
+from torchrl.data import TensorSpec
+from torchrl.envs import EnvBase, Transform
 
 from torchrl_devicefix.simulation.kinds import SIMPLE, UNWATCHED, Kind, kind_of
+from torchrl_devicefix.simulation.memory import root_of
+from torchrl_devicefix.simulation.streams import walk
+from torchrl_devicefix.state.classes import is_a
+from torchrl_devicefix.workers.gym_layers import is_gym
+from torchrl_devicefix.workers.nesting import batched_base, innermost_here
 
 _LIBRARIES = ("torch.", "torchrl.", "tensordict.", "torchrl_devicefix.")
 _CODE = (FunctionType, MethodType, functools.partial)
 
 
-def copy_of(policy: Any) -> Any:
+def copy_of(policy: Any, env: Any = None) -> Any:
     """The policy itself if it is a plain function, or with a warning if it refuses to be copied."""
     if policy is None or isinstance(policy, FunctionType | functools.partial):
         return policy
     try:
         with torch.inference_mode(False), torch.no_grad():
-            return _Copier(policy.__self__ if isinstance(policy, MethodType) else policy).copy(policy)
+            return _Copier(policy.__self__ if isinstance(policy, MethodType) else policy, _held_by(env)).copy(policy)
     except Exception as error:
         warnings.warn(
             f"The evaluation runs the policy itself, since copy.deepcopy fails on it ({error!r}). Training waits for "
@@ -78,9 +86,9 @@ def leads_to(start: object, wanted: Container[int]) -> bool:
 class _Copier:
     """Fills ``deepcopy``'s memo. Code is shared, with what it closes over, unless that leads back to the policy."""
 
-    def __init__(self, root: Any) -> None:
-        self._memo: dict[int, Any] = {}
-        self._seen: dict[int, Any] = {}
+    def __init__(self, root: Any, shared: dict[int, Any]) -> None:
+        self._seen = {key: value for key, value in shared.items() if value is not root}
+        self._memo = dict(self._seen)
         self._code: list[Any] = []
         self._functions: list[tuple[FunctionType, FunctionType]] = []
         self._modules: list[nn.Module] = []
@@ -160,6 +168,27 @@ class _Copier:
         return self._memo.setdefault(id(cell), CellType()) if leads_to(cell, self._own) else cell
 
 
+def _held_by(env: Any) -> dict[int, Any]:
+    """A policy may read the simulation, as an expert does, or the env's transforms. Networks are always copied."""
+    if not isinstance(env, EnvBase) or getattr(batched_base(env), "is_closed", False):
+        return {}
+    held = [module for module in env.modules() if isinstance(module, Transform)]
+    roots = {str(index): own for index, own in enumerate(innermost_here(env))}
+    with contextlib.suppress(Exception):  # an env that cannot be looked into can still be evaluated
+        held += (value for _, value in walk(roots, enters=lambda own: not isinstance(own, nn.Module)))
+    return {
+        id(value): value
+        for value in held
+        if isinstance(value, Transform) or not isinstance(value, (nn.Module, nn.Parameter, *_CODE))
+    }
+
+
+def _is_of_a_simulator(value: Any) -> bool:
+    if isinstance(value, np.ndarray):
+        return type(root_of(value).base).__name__ == "PyCapsule" and not value.flags.owndata
+    return isinstance(value, TensorSpec) or is_gym(value, "", "Env") or is_a(value, "dm_env", "Environment")
+
+
 def _stand_in(value: Any) -> Any:
     """What the copy holds in place of a value, or ``None`` to leave that to ``deepcopy``."""
     if isinstance(value, torch.Tensor):
@@ -179,6 +208,8 @@ def _stand_in(value: Any) -> Any:
     if (kind := kind_of(value)) in (Kind.CONSTANT, Kind.ELSEWHERE, Kind.CALLABLE, *UNWATCHED) or isinstance(
         value, torch.optim.Optimizer | threading.Barrier
     ):
+        return value
+    if _is_of_a_simulator(value):
         return value
     if kind is Kind.OPAQUE:
         with contextlib.suppress(Exception):  # such as a file or a generator

@@ -37,6 +37,8 @@ def describe(set_up: SetUp, replaced: Replaced, has_sets: bool) -> Description:
     def fact_of(value: Any, key: Any, holder: Node, of_library: bool) -> Any:
         if (child := set_up.held_node(value)) is None:
             return value
+        if child.kind is Kind.CONSTANT:  # a set of classes has another order in each process
+            return child.cls.__name__, _name_of_code(child)
         if child not in places:
             places[child] = zlib.crc32(repr(key).encode(errors="replace"), places[holder] + 1)
             queue.append((child, of_library))
@@ -71,7 +73,9 @@ def differences(saved: Description, here: Description, layers: Collection[str]) 
 
 
 def _name_of_code(node: Node) -> Any:
-    is_named = node.kind in (Kind.CALLABLE, Kind.CONSTANT) and node.cls.__module__ in ("builtins", "numpy")
+    is_named = node.kind in (Kind.CALLABLE, Kind.CONSTANT) and (
+        node.cls.__module__ in ("builtins", "numpy") or issubclass(node.cls, type)
+    )
     return getattr(node.get(), "__name__", "") if is_named else ""
 
 

@@ -17,7 +17,7 @@ import numpy as np
 from torchrl_devicefix.simulation import memory
 from torchrl_devicefix.simulation.kinds import SIMPLE, Kind, is_stream_class, kind_of, traits_of
 from torchrl_devicefix.simulation.members import members
-from torchrl_devicefix.state.classes import is_a
+from torchrl_devicefix.state.classes import is_a, module_of
 
 MOST_BYTES, MOST_ITEMS = 1 << 30, 5_000_000
 MOST_NODES = 20_000  # objects that are followed one by one
@@ -65,6 +65,11 @@ def shared_between_envs() -> Iterator[None]:
         _shared.reset(token)
 
 
+def checksum_of(obj: Any) -> int:
+    """Of an object and all that it holds, alike in any process."""
+    return Pass(()).unordered_digest(obj, kind_of(obj))
+
+
 def interior(bulk: Any, known: Container[int]) -> Iterator[tuple[Any, Kind, Any]]:
     """Each object within a bulk, with its kind and its first holder. Those that are ``known`` are not entered."""
     queue, seen = deque([(bulk, kind_of(bulk))]), {id(bulk): bulk}
@@ -110,17 +115,17 @@ class Pass:
             return digest
         if kind is Kind.MEMORY:
             self._count(0 if memory.is_read_only_file(obj) else memory.size_of(obj), 0)
-            digest, held = Digest(memory.checksum(obj)), [obj]
-        else:
-            start = len(self._held)
-            try:
-                digest = self._read(obj, kind, _QuickReader)
-            except RecursionError:  # a long chain of lists or dicts
-                del self._held[start:]
-                self._numbers.clear()
-                digest = self._read(obj, kind, _StepwiseReader)
-            held = self._held[start:]
-        if not digest.identity and not self.relies_on.get(id(obj)) and held:
+            self._shared[id(obj)] = (digest := Digest(memory.checksum(obj))), [obj]
+            return digest
+        start = len(self._held)
+        try:
+            digest = self._read(obj, kind, _QuickReader)
+        except RecursionError:  # a long chain of lists or dicts
+            del self._held[start:]
+            self._numbers.clear()
+            digest = self._read(obj, kind, _StepwiseReader)
+        held = self._held[start:]
+        if not self._is_of_one_env and not self.relies_on.get(id(obj)) and held:
             self._shared[id(obj)] = digest, held
         return digest
 
@@ -132,6 +137,7 @@ class Pass:
         numbered = len(self._numbers)  # the rest was read for another env
         self._numbers.update(zip(map(id, self._held[numbered:]), itertools.count(numbered)))
         self._content = self._identity = 0
+        self._is_of_one_env = False
         self._unseen: str | None = None
         self._start, self._relied = len(self._held), self.relies_on.setdefault(id(obj), set())
         self._starts.append((self._start, id(obj)))
@@ -157,12 +163,14 @@ class Pass:
 
     def _contents(self, objects: list[Any]) -> Iterator[list[Any]]:
         """What the objects hold, in pieces that keep the pickler's memo small."""
-        traits = traits_of(cls := type(objects[0]))
-        is_simple = traits.kind is Kind.OBJECT and cls.__dictoffset__ and not (traits.slots or traits.unwatched)
         self._count(0, len(objects))
-        if is_simple and set(map(type, objects)) == {cls}:
-            yield [cls.__name__, *map(vars, objects)]
-            return
+        by_class: dict[type, list[Any]] = {}
+        for cls, run in itertools.groupby(objects, type):
+            by_class.setdefault(cls, []).extend(run)
+        for cls, alike in by_class.items():
+            yield from [records] if (records := _records(cls, alike)) else self._contents_of_each(alike)
+
+    def _contents_of_each(self, objects: list[Any]) -> Iterator[list[Any]]:
         small = []
         for obj in objects:
             kind = kind_of(obj)
@@ -239,6 +247,7 @@ class Pass:
             return "ignored"
         if kind is Kind.CONSTANT or id(value) in self._known:
             self._note_identity(id(value))
+            self._is_of_one_env |= kind is not Kind.CONSTANT
             return type(value).__name__
         return self._take(value)
 
@@ -282,6 +291,17 @@ class _StepwiseReader(_QuickReader):
         return self._reading.stand_in(value, kind_of(value))
 
 
+def _records(cls: type, objects: list[Any]) -> list[Any] | None:
+    """The attributes of plain objects, at the speed of C."""
+    if (traits := traits_of(cls)).kind is not Kind.OBJECT or traits.unwatched:
+        return None
+    try:
+        slots = [list(map(getattr(cls, name).__get__, objects)) for name in traits.slots]
+    except AttributeError:  # one is empty
+        return None
+    return [cls.__name__, *slots, *map(vars, objects if cls.__dictoffset__ else ())]
+
+
 def _stand_in(*_: Any) -> None:
     """Named in the streams that are only ever hashed."""
 
@@ -294,9 +314,19 @@ def _opaque_state(value: Any) -> tuple[Any, ...]:
     reduced = value.__reduce_ex__(5)
     if isinstance(reduced, str):
         return (reduced,)
+    if module_of(type(value)).startswith("pandas.") and len(reduced) > 2:
+        reduced = (*reduced[:2], _without_caches(reduced[2]), *reduced[3:])
     return tuple(
         list(part) if index > 1 and isinstance(part, Iterator) else part for index, part in enumerate(reduced[1:])
     )
+
+
+def _without_caches(state: Any) -> Any:
+    """Reading a date index fills one of pandas' caches, which its pickle then holds."""
+    if type(state) is tuple:
+        parts = map(_without_caches, state)
+        return tuple(part for part in parts if type(part) is not dict or part)
+    return {key: value for key, value in state.items() if key != "_cache"} if type(state) is dict else state
 
 
 def _in_order(container: Any) -> Any:

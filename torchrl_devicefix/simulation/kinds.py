@@ -132,6 +132,8 @@ def _kind_of_instances(cls: type) -> Kind | None:
         return Kind.MEMORY
     if cls is CellType:
         return Kind.CELL
+    if libraries.blank_arguments(cls) is not None:
+        return Kind.SEQUENCE
     if libraries.is_among(cls, libraries.OPAQUE) or not _is_open(cls):
         return Kind.OPAQUE
     if issubclass(cls, list | deque | set):

@@ -37,6 +37,13 @@ ENGINES = (
     *("mujoco._structs.MjModel.", "mujoco._structs.MjData.", "dm_control.mujoco.engine.Physics."),
     *("ale_py._ale_py.ALEInterface.", "ale_py.ALEInterface."),
 )
+# Compiled, but a few numbers are all that they hold. By package and class, with the arguments of a blank one.
+ROWS_OF_NUMBERS = {
+    "pygame.Rect": (0, 0, 0, 0),
+    "pygame.FRect": (0, 0, 0, 0),
+    "pygame.Vector2": (),
+    "pygame.Vector3": (),
+}
 # Written in Python, but full of caches, so that only their pickles show what they hold.
 OPAQUE = ("pandas.", "PIL.", "torch.jit.")
 # They stand for something in another thread, process or machine.
@@ -115,7 +122,11 @@ _ALWAYS_PROGRESS = {
 
 
 def is_library(cls: type) -> bool:
-    return module_of(cls).partition(".")[0] in _PACKAGES
+    return is_of_a_library(module_of(cls))
+
+
+def is_of_a_library(module: str) -> bool:
+    return module.partition(".")[0] in _PACKAGES
 
 
 def unreviewed_base(cls: type) -> str | None:
@@ -128,6 +139,11 @@ def unreviewed_base(cls: type) -> str | None:
 
 def is_among(cls: type, prefixes: tuple[str, ...]) -> bool:
     return any("{}.{}.".format(*class_name(base)).startswith(prefixes) for base in cls.__mro__)
+
+
+def blank_arguments(cls: type) -> tuple[int, ...] | None:
+    """``None`` unless its instances are rows of numbers."""
+    return ROWS_OF_NUMBERS.get(f"{module_of(cls).partition('.')[0]}.{cls.__name__}")
 
 
 def unwatched_names(cls: type) -> frozenset[str]:

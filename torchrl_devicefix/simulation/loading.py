@@ -57,6 +57,14 @@ class Loader:
         # A key's hash may depend on its attributes.
         for obj, kind, new, old in sorted(writes, key=lambda write: isinstance(write[0], dict | set)):
             set_members(obj, kind, new(), {}) if old is None else write_members(obj, kind, new(), old)
+        self._empty_caches()
+
+    def _empty_caches(self) -> None:
+        """What an ``lru_cache`` holds followed from the state that is replaced."""
+        for node in self._set_up.nodes.values():
+            for own in vars(node.get()).values() if node.kind is Kind.CLASS else [node.get()]:
+                if node.layer in self._layers and is_a(own, "functools", "_lru_cache_wrapper"):
+                    own.cache_clear()
 
     def write_declared(self) -> None:
         """Last and from the inside out, so that a declaration has the last word."""
@@ -72,6 +80,9 @@ class Loader:
         """Leaves are written at once. Members are worked out later, when their new objects can be made."""
         leaves = self._set_up.changed_leaves()
         own_progress = {node: now for node, now, _ in self._set_up.changed_members()}
+        for own in own_progress:
+            if own.layer in self._layers and not own.has_its_class():
+                raise ValueError(f"its {own.label} has changed its class; load into a new env")
         for target, tag, detail, codes in self._changes:
             node = self._table.nodes.get(target[0])
             if node is not None and tag not in ("members", "declared"):

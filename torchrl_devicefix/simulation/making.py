@@ -7,8 +7,10 @@ from collections import deque
 from types import FunctionType
 from typing import Any
 
+from torchrl_devicefix.simulation import libraries
 from torchrl_devicefix.simulation.kinds import Kind, is_stream_class, traits_of
-from torchrl_devicefix.state.classes import imported, module_of
+from torchrl_devicefix.simulation.members import WITH_NAMES
+from torchrl_devicefix.state.classes import imported, module_of, shadows_a_method
 from torchrl_devicefix.state.codec import is_namedtuple
 
 _OF_THE_STANDARD_LIBRARY = ("collections", "builtins", "types")
@@ -36,12 +38,21 @@ def can_be_named(cls: type) -> bool:
 
 def is_method_of(owner: Any, name: str) -> bool:
     found = next((vars(base)[name] for base in type(owner).__mro__ if name in vars(base)), None)
-    return not name.startswith("__") and (
-        isinstance(found, FunctionType) or (is_stream_class(type(owner)) and callable(found))
-    )
+    is_harmless = is_stream_class(type(owner)) or isinstance(owner, dict | list | set | deque)
+    if name.startswith("__"):
+        return is_harmless and name in ("__getitem__", "__contains__") and found is not None
+    return isinstance(found, FunctionType) or (is_harmless and callable(found))
+
+
+def replaces_a_method(obj: Any, kind: Kind, name: Any, value: Any) -> bool:
+    """Data may hide a method, as PettingZoo's ``state`` does, but a record puts no code in the place of one."""
+    is_data = type(name) is str and not name.startswith("__") and not callable(value)
+    return kind in WITH_NAMES and not is_data and shadows_a_method(obj if kind is Kind.CLASS else type(obj), name)
 
 
 def blank(cls: Any, maxlen: int | None = None) -> Any:
+    if (arguments := libraries.blank_arguments(cls)) is not None:
+        return cls(*arguments)
     base = next(
         own
         for own in (*cls.__mro__,)

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import gc
 from collections import defaultdict, deque
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from types import FunctionType
 from typing import Any
 
@@ -44,9 +44,7 @@ def members(obj: Any, kind: Kind, left_out: Collection[str] = ()) -> Members:
         case Kind.MAPPING:
             return _with_extras(obj, dict(obj) if type(obj) is dict else dict(_base_of(obj).items(obj)))
         case Kind.SEQUENCE | Kind.FROZEN:
-            return _with_extras(
-                obj, dict(enumerate(obj.flat if isinstance(obj, np.ndarray) else _base_of(obj).__iter__(obj)))
-            )
+            return _with_extras(obj, dict(enumerate(_items_of(obj))))
         case Kind.VIEW:
             return {"base": memory.root_of(obj)}
         case Kind.TENSOR:
@@ -86,12 +84,15 @@ def set_members(obj: Any, kind: Kind, new: Members, old: Members) -> None:
 
 
 def _base_of(container: Any) -> Any:
-    """The built-in class, whose methods run none of a subclass's code."""
-    return next(
-        base
-        for base in type(container).__mro__
-        if base.__module__ in ("builtins", "collections") and base.__name__ != "Counter" and "__iter__" in vars(base)
-    )
+    """The built-in class, whose methods run none of a subclass's code. ``None`` for a row of numbers."""
+    built_in = (base for base in type(container).__mro__ if base.__module__ in ("builtins", "collections"))
+    return next((base for base in built_in if base.__name__ != "Counter" and "__iter__" in vars(base)), None)
+
+
+def _items_of(sequence: Any) -> Iterable[Any]:
+    if isinstance(sequence, np.ndarray):
+        return sequence.flat
+    return sequence if (base := _base_of(sequence)) is None else base.__iter__(sequence)
 
 
 def _with_extras(container: Any, items: Members) -> Members:
@@ -157,7 +158,10 @@ def _set_items(container: Any, items: Members) -> None:
         for index, item in items.items():
             container[np.unravel_index(index, container.shape)] = item
         return
-    (base := _base_of(container)).clear(container)
+    if (base := _base_of(container)) is None:
+        container[:] = list(items.values())
+        return
+    base.clear(container)
     if isinstance(container, dict):
         for key, item in items.items():
             base.__setitem__(container, key, item)

@@ -75,7 +75,7 @@ def checksum(memory: Any) -> int:
 
 def overwrite(memory: Any, data: bytes) -> None:
     if len(data) != size_of(memory):
-        raise ValueError(f"it has {size_of(memory)} bytes here and {len(data)} there")
+        raise ValueError(f"it has {size_of(memory)} bytes here and {len(data)} there, so another shape or dtype")
     if device_of(memory) == "cpu":
         bytes_of(memory)[:] = np.frombuffer(data, np.uint8)
     elif data:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import sys
 import weakref
 from collections.abc import Collection
 from typing import Any
@@ -15,12 +16,12 @@ GONE: Any = object()
 
 
 class Node:
-    """It keeps its object alive, for a way back, unless that is large or is the env itself.
+    """It keeps its object alive, for a way back. It lets go of a large one that the env has dropped.
 
     Attributes:
         members: What it held, with the stand-ins of objects that are not kept. ``None`` for a leaf.
         content: Of a leaf: a copy of its memory, its digest, or the version of a device's tensor.
-        is_large: It is known by its digest, or is a view of such memory. It is not kept alive.
+        is_large: It is known by its digest, or is a view of such memory.
         is_progress: A reset or a load has changed the leaf, so that ``content`` no longer tells.
         parent, step: The holder on the shortest way to it, and its key or position there.
     """
@@ -43,25 +44,28 @@ class Node:
         self.step: Any = None
         self.layer = self.label = ""
 
-    def let_go(self) -> None:
-        # torch cannot swap a tensor to which there is a weak reference.
-        self._kept = _Weak(self._kept) if self.cls.__weakrefoffset__ and self.kind is not Kind.TENSOR else GONE
+    def hold_weakly(self) -> None:
+        """For the env itself, and for a storage, whose reference count does not show its tensors."""
+        self._kept = _Weak(self._kept)
+
+    def let_go_if_dropped(self) -> None:
+        """Lists take no weak reference, and with one NumPy resizes no array and torch swaps no tensor."""
+        if type(self._kept) is not _Weak and _references_to(self) == _HELD_ONLY_HERE:
+            self._kept = GONE
 
     @property
-    def is_kept(self) -> bool:
-        return self._kept is not GONE and type(self._kept) is not _Weak
+    def stands_in(self) -> bool:
+        """Whether other nodes hold this one in place of its object."""
+        return self.is_large or type(self._kept) is _Weak
 
     def get(self) -> Any:
         """The object, or ``GONE`` if the env has dropped a large one."""
         if type(self._kept) is _Weak:
             return GONE if (obj := self._kept()) is None else obj
-        if self._kept is not GONE:
-            return self._kept
-        for holder in self.holders:
-            for value in holder.read().values():
-                if id(value) == self.id and type(value) is self.cls:
-                    return value
-        return GONE
+        return self._kept
+
+    def has_its_class(self) -> bool:
+        return (obj := self.get()) is GONE or type(obj) is self.cls
 
     def read(self) -> Members:
         """Its members as they are now."""
@@ -80,6 +84,13 @@ class Node:
 
 class _Weak(weakref.ref[Any]):
     pass
+
+
+def _references_to(node: Node) -> int:
+    return sys.getrefcount(node._kept)
+
+
+_HELD_ONLY_HERE = _references_to(Node([], Kind.SEQUENCE))
 
 
 def is_same(old: Any, new: Any) -> bool:

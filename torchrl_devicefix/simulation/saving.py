@@ -15,14 +15,14 @@ from typing import Any
 import numpy as np
 
 from torchrl_devicefix.simulation import making, memory
-from torchrl_devicefix.simulation.digests import Digest, interior
+from torchrl_devicefix.simulation.digests import Digest, checksum_of, interior
 from torchrl_devicefix.simulation.kinds import SIMPLE, UNWATCHED, Kind, kind_of
 from torchrl_devicefix.simulation.members import ATTRIBUTES, WITH_NAMES, Members, has_hooks, members
 from torchrl_devicefix.simulation.nodes import GONE, Node, is_reordered
 from torchrl_devicefix.simulation.set_up import SetUp, steps_of
 from torchrl_devicefix.simulation.streams import device_of, stream_state
 from torchrl_devicefix.state import codec
-from torchrl_devicefix.state.classes import class_name, find_class, imported, shadows_a_method
+from torchrl_devicefix.state.classes import class_name, find_class, imported
 
 _WRITABLE = frozenset((*WITH_NAMES, Kind.MAPPING, Kind.SEQUENCE, Kind.CELL, Kind.TENSOR))
 _ALIGNMENT = 64
@@ -43,6 +43,7 @@ class Survey:
         self.set_up, self.leaves, self.members = set_up, set_up.changed_leaves(), list(set_up.changed_members())
         self.within: dict[int, Any] = {}
         self.has_sets = False
+        self.names = {id(value): (name, value) for name, value in reversed(set_up.names.read().items())}
         known = set_up.known_ids()
         for node in set_up.nodes.values():
             if _is_bulk(node) and node not in self.leaves and (bulk := node.get()) is not GONE:
@@ -66,6 +67,7 @@ class Writer:
         self.changes: list[tuple[str, Any, tuple[str, Any, list[Any]]]] = []
         self.replaced: dict[Node, Collection[Any] | None] = {}
         self._set_up, self._within, self._label, self._layer = survey.set_up, survey.within, "", ""
+        self._names = survey.names
         self._indices: dict[int, tuple[int, Any]] = {}
         self._places: dict[Node, int] = {}
         self._steps: dict[int, dict[int, Any]] = {}
@@ -83,6 +85,8 @@ class Writer:
 
     def _write_members(self, node: Node, now: Members, keys: list[Any]) -> None:
         self._layer, self._label, old = node.layer, node.label, node.members or {}
+        if not node.has_its_class():
+            raise UnsavableError(f"{node.label} has changed its class, which cannot be saved")
         if node.kind not in _WRITABLE:
             raise self._unsavable(node.get())
         if node.kind is Kind.SEQUENCE:
@@ -91,7 +95,7 @@ class Writer:
         for key in keys:
             self._label = node.label_of(key)
             if key in now:
-                self._check_name(node.get(), node.kind, key)
+                self._check_name(node.get(), node.kind, key, now[key])
                 codes += self._finished([key, now[key]])
         removed = [key for key in keys if key not in now]
         order = list(now) if node.kind is Kind.MAPPING and is_reordered(old, now) else []
@@ -186,8 +190,14 @@ class Writer:
                 self.changes.append((self._layer, self._code(own), change))
         return self._indices[id(value)][0]
 
+    def has_written(self, value: Any) -> bool:
+        return id(value) in self._indices
+
     def _entry(self, value: Any, index: int) -> Any:
-        match kind := kind_of(value):
+        name, _ = self._names.get(id(value), (None, None))
+        if (kind := kind_of(value)) is not Kind.OBJECT and name:
+            return "name", name, []
+        match kind:
             case Kind.VALUE:
                 try:
                     codec.dumps(value)
@@ -221,7 +231,8 @@ class Writer:
         if kind is Kind.FROZEN and ATTRIBUTES in own:
             raise self._unsavable(value)
         length, codes = self._packed(value, kind, own)
-        return "object", (class_name(type(value)), length, value.maxlen if isinstance(value, deque) else None), codes
+        maxlen, known_as = value.maxlen if isinstance(value, deque) else None, name and (name, checksum_of(value))
+        return "object", (class_name(type(value)), length, maxlen, known_as), codes
 
     def _packed(self, obj: Any, kind: Kind, own: Members) -> tuple[int, list[Any]]:
         """The number of a sequence's items, and the codes of those, followed by pairs of a key and a value."""
@@ -230,14 +241,14 @@ class Writer:
             if type(key) is int and kind in (Kind.SEQUENCE, Kind.FROZEN):
                 items.append(value)
             else:
-                self._check_name(obj, kind, key)
+                self._check_name(obj, kind, key, value)
                 pairs += key, value
         return len(items), items + pairs if SIMPLE.issuperset(map(type, items + pairs)) else list(
             map(self._code, items + pairs)
         )
 
-    def _check_name(self, obj: Any, kind: Kind, key: Any) -> None:
-        if kind in WITH_NAMES and shadows_a_method(obj if kind is Kind.CLASS else type(obj), key):
+    def _check_name(self, obj: Any, kind: Kind, key: Any, value: Any) -> None:
+        if making.replaces_a_method(obj, kind, key, value):
             raise UnsavableError(f"{self._label} replaces the method {key}, which a load never does")
 
     def _view(self, array: np.ndarray, base: Any) -> Any:

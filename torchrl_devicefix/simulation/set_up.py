@@ -10,12 +10,15 @@ from collections import deque
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from torchrl_devicefix.simulation import libraries, memory
 from torchrl_devicefix.simulation.digests import MOST_BYTES, MOST_NODES, Digest, Pass, TooLargeError, is_bulk
 from torchrl_devicefix.simulation.engines import Engine, engines_in
 from torchrl_devicefix.simulation.kinds import SIMPLE, UNWATCHED, Kind, kind_of, traits_of
 from torchrl_devicefix.simulation.members import WITH_NAMES, Members
 from torchrl_devicefix.simulation.mujoco_model import ModelSetUp
+from torchrl_devicefix.simulation.names import Names
 from torchrl_devicefix.simulation.nodes import GONE, Node, changed_keys, is_reordered
 from torchrl_devicefix.state.classes import is_a
 
@@ -46,6 +49,7 @@ class SetUp:
         self.roots: dict[str, Node] = {}
         self.models: dict[str, ModelSetUp] = {}
         self._copied = self._bytes = 0
+        self._large: list[Node] = []
         self._pending: deque[Node] = deque()
         self._engine_holders: dict[Node, None] = {}
         self._seen: dict[Node, Any] = {}  # what the last watched call left, where that is not the set-up
@@ -53,11 +57,12 @@ class SetUp:
             node = self.roots[name] = self._new_node(obj, kind or kind_of(obj))
             node.left_out = left_out
             if obj is owner:
-                node.let_go()
+                node.hold_weakly()
         for name, node in list(self.roots.items()):
             for cls in node.cls.__mro__:
                 if not libraries.is_library(cls) and id(cls) not in self.nodes and node.kind is Kind.OBJECT:
                     self.roots[f"{name}:{cls.__name__}"] = self._new_node(cls, Kind.CLASS)
+        self.names = Names(node.get() for node in self.roots.values() if node.kind is Kind.CLASS)
         self._take_pending()
         self._name_places()
         self.models = {name: ModelSetUp(own.model) for name, own in self.engines().items() if own and own.model}
@@ -67,6 +72,7 @@ class SetUp:
         edited = False
         for node in list(self.nodes.values()):
             if node.members is not None:
+                node.cls = node.cls if node.has_its_class() else type(node.get())
                 now, seen = node.read(), self._seen.get(node, node.members)
                 if (keys := changed_keys(seen, now)) and node.get() is not GONE:
                     self._take_members(node, now, keys)
@@ -103,6 +109,11 @@ class SetUp:
         for name, model in self._models():
             self.models[name].read_large(model, as_set_up)
 
+    def let_go_of_dropped(self) -> None:
+        """Holders come first, so that a view goes before its base."""
+        for node in self._large:
+            node.let_go_if_dropped()
+
     def end(self) -> None:
         self._seen = {}
         for model in self.models.values():
@@ -126,7 +137,7 @@ class SetUp:
         for node in self.nodes.values():
             if node.members is not None and node.get() is not GONE:
                 keys = changed_keys(node.members, now := node.read())
-                if keys or (node.kind is Kind.MAPPING and is_reordered(node.members, now)):
+                if keys or not node.has_its_class() or (node.kind is Kind.MAPPING and is_reordered(node.members, now)):
                     yield node, now, keys
 
     def engines(self) -> dict[str, Engine | None]:
@@ -169,6 +180,7 @@ class SetUp:
 
     def _large_digests(self) -> list[tuple[Node, Digest, bool]]:
         """Of each large leaf that the env still holds, with whether it has changed."""
+        self.let_go_of_dropped()
         reading, found = Pass(self.known_ids()), dict[int, tuple[Node, Digest, bool]]()
         for node in self.nodes.values():
             if node.is_large and node.members is None and not _is_cheap(node) and (obj := node.get()) is not GONE:
@@ -188,7 +200,9 @@ class SetUp:
             if self._bytes > MOST_BYTES:
                 raise TooLargeError
             node.is_large = size > _TINY and (size > _LARGEST_COPY or self._copied + size > _ALL_COPIES)
-            if is_host and not node.is_large:
+            if node.is_large and not isinstance(obj, np.ndarray):
+                node.hold_weakly()
+            elif is_host and not node.is_large:
                 node.content, self._copied = memory.bytes_of(obj).tobytes(), self._copied + size
         elif kind is Kind.OPAQUE or is_bulk(obj, kind):
             node.is_large = True
@@ -215,9 +229,6 @@ class SetUp:
                     holder.members = {
                         key: node if value is node.get() else value for key, value in (holder.members or {}).items()
                     }
-        for node in self.nodes.values():
-            if node.is_large and node.is_kept and node.holders:
-                node.let_go()
 
     def _take_members(self, node: Node, now: Members, keys: list[Any]) -> None:
         assert node.members is not None
@@ -238,16 +249,16 @@ class SetUp:
         node = self.node_of(value) or self._new_node(value, kind)
         if kind is Kind.ENGINE:
             self._engine_holders[holder] = None
-        if holder not in node.holders[-1:] and (node.is_large or kind in (Kind.VIEW, Kind.TENSOR, Kind.MEMORY)):
+        if holder not in node.holders[-1:] and kind in (Kind.VIEW, Kind.TENSOR, Kind.MEMORY):
             node.holders.append(holder)
         if kind is Kind.MEMORY and node.content is None and memory.device_of(value) != "cpu":
             node.content = _version(holder)
-        return node if node.is_large or not node.is_kept else value
+        return node if node.stands_in else value
 
     def _with_stand_ins(self, now: Members) -> Members:
         nodes = ((key, value, self.nodes.get(id(value))) for key, value in now.items())
         return {
-            key: value if node is None or node.is_kept or node.get() is not value else node
+            key: value if node is None or not node.stands_in or node.get() is not value else node
             for key, value, node in nodes
         }
 
@@ -277,7 +288,7 @@ class SetUp:
                     )
                     reached[child.id] = child
                     (sets if issubclass(child.cls, set | frozenset) else queue).append(child)
-        self.nodes = reached
+        self.nodes, self._large = reached, [node for node in reached.values() if node.is_large]
         self._engine_holders = {node: None for node in reached.values() if node in self._engine_holders}
 
 

@@ -67,7 +67,9 @@ class Simulation:
 
     @property
     def watch(self) -> Watch:
-        if (watch := vars(self.keeper).get(SET_UP)) is None:
+        watch = vars(self.keeper).get(SET_UP)
+        own = watch and watch.set_up and watch.set_up.roots.get(SELF)
+        if watch is None or (own and own.get() is not self.keeper):  # the latter in a shallow copy
             watch = vars(self.keeper)[SET_UP] = Watch()
         return watch
 
@@ -204,6 +206,10 @@ class Simulation:
     def _episode(self, survey: Survey, layers: list[str]) -> Record:
         set_up, painted = survey.set_up, self.painted_arrays()
         writer, engines, models = Writer(survey, layers, self.is_rebuilt), {}, {}
+        is_declared = any(node.kind is Kind.DECLARED for node in set_up.roots.values())
+        for name, (layer, *_) in self.roots().items():
+            if not (set_up.node_of(layer) or writer.has_written(layer) or id(layer) in survey.within or is_declared):
+                raise UnsavableError(f"its {name}, a {type(layer).__name__}, was put in after the env was set up")
         for name, engine in _engines_of(set_up, layers).items():
             if engine is None:
                 raise UnsavableError(f"{name} is an emulator outside an AtariEnv, which cannot be saved")
@@ -253,9 +259,9 @@ class Simulation:
         return engines
 
 
-def own_layer(env: object, left_out: Collection[str]) -> dict[str, Root]:
+def own_layer(env: object) -> dict[str, Root]:
     """A torchrl wrapper holds nothing of the simulation, but a user's subclass of one may."""
-    return {} if libraries.is_library(type(env)) else {SELF: Root(env, left_out, Kind.OBJECT)}
+    return {} if libraries.is_library(type(env)) else {SELF: Root(env, (), Kind.OBJECT)}
 
 
 def _engines_of(set_up: SetUp, layers: Collection[str]) -> dict[str, Engine | None]:

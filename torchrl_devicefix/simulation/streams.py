@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import random
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -92,7 +92,7 @@ def device_of(stream: Any) -> str:
     return str(stream.device) if is_a(stream, "torch", "Generator") else "cpu"
 
 
-def walk(roots: Mapping[str, Any]) -> Iterator[tuple[Path, Any]]:
+def walk(roots: Mapping[str, Any], enters: Callable[[Any], bool] = lambda _: True) -> Iterator[tuple[Path, Any]]:
     """Each place that the roots lead to, nearest first, with what it holds. Data sets are not entered."""
     queue: deque[tuple[Path, Any]] = deque(((name,), root) for name, root in roots.items())
     seen = {id(root): root for root in roots.values()}
@@ -104,7 +104,7 @@ def walk(roots: Mapping[str, Any]) -> Iterator[tuple[Path, Any]]:
         for key, value in members(holder, Kind.OBJECT if kind is Kind.DECLARED else kind).items():
             if type(value) not in SIMPLE and type(key) in (str, int):
                 yield (*path, key), value
-                if id(value) not in seen:
+                if id(value) not in seen and enters(value):
                     seen[id(value)] = value
                     queue.append(((*path, key), value))
 

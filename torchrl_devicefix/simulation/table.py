@@ -11,12 +11,14 @@ from typing import Any
 import numpy as np
 
 from torchrl_devicefix.simulation import making, memory
+from torchrl_devicefix.simulation.digests import checksum_of
 from torchrl_devicefix.simulation.kinds import SIMPLE, Kind, kind_of
 from torchrl_devicefix.simulation.members import WITH_NAMES, Members, members
+from torchrl_devicefix.simulation.names import Name
 from torchrl_devicefix.simulation.nodes import GONE, Node
 from torchrl_devicefix.simulation.set_up import SetUp
 from torchrl_devicefix.simulation.streams import new_stream
-from torchrl_devicefix.state.classes import find_class, shadows_a_method
+from torchrl_devicefix.state.classes import find_class
 
 # Where memory from the saved device of this name goes.
 Placement = Callable[[str], Any]
@@ -39,6 +41,7 @@ class Table:
         self._members: dict[int, Members] = {}
         self._starts: dict[int, int] = {}
         self._classes = {type(node.get()) for node in set_up.nodes.values() if node.kind is Kind.OBJECT}
+        self._names = functools.cache(set_up.names.read)
         self._class_named = functools.cache(self._find_class)
         for index in sorted(self._reached(codes)):
             self._prepare(index, *entries[index])
@@ -57,10 +60,10 @@ class Table:
 
     def members(self, obj: Any, kind: Kind, length: int, codes: list[Any]) -> Members:
         values = codes if SIMPLE.issuperset(map(type, codes)) else list(map(self.value, codes))
-        keys = values[length::2]
-        if kind in WITH_NAMES and any(shadows_a_method(obj if kind is Kind.CLASS else type(obj), key) for key in keys):
+        pairs = list(zip(values[length::2], values[length + 1 :: 2], strict=True))
+        if kind in WITH_NAMES and any(making.replaces_a_method(obj, kind, *pair) for pair in pairs):
             raise ValueError(f"it would replace a method of a {type(obj).__name__}")
-        return dict(itertools.chain(enumerate(values[:length]), zip(keys, values[length + 1 :: 2], strict=True)))
+        return dict(itertools.chain(enumerate(values[:length]), pairs))
 
     def suggest_device(self, code: Any, device: Any) -> None:
         """A tensor goes where the one that it replaces is."""
@@ -95,6 +98,12 @@ class Table:
                 raise ValueError("an array of objects is damaged")
             self._objects[index] = np.empty(detail, object)
             self.blanks.append((self._objects[index], len(codes), codes))
+        elif tag == "name":
+            if (named := self._names().get(detail)) is None:
+                raise ValueError(f"it holds {'.'.join(map(str, detail))}, which is not defined here")
+            self._objects[index] = named
+        elif tag == "object" and detail[3] and self._is_still(*detail[3]):
+            self._objects[index] = self._names()[detail[3][0]]
         elif tag == "object" and not issubclass(
             cls := self._class_named(detail[0], making.can_be_made), tuple | frozenset
         ):
@@ -107,7 +116,7 @@ class Table:
         match tag, detail:
             case "value", value:
                 return value
-            case "object", (name, _, _):
+            case "object", (name, *_):
                 cls = self._class_named(name, making.can_be_made)
                 return (tuple if issubclass(cls, tuple) else frozenset).__new__(cls, values)
             case "class", name:
@@ -147,6 +156,10 @@ class Table:
                 tensor.grad = values[1]
                 return tensor
         raise ValueError(f"an entry of the kind {tag!r} is damaged")
+
+    def _is_still(self, name: Name, checksum: int) -> bool:
+        """A module's object that has changed is no constant, and the saved one is made instead."""
+        return name in self._names() and checksum_of(self._names()[name]) == checksum
 
     def _find_class(self, name: tuple[str, str], fits: Callable[[type], bool]) -> Any:
         """A function may have defined several of one name, and the env's own is then meant."""

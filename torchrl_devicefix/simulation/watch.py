@@ -139,4 +139,7 @@ def stepping(env: Any, step: Callable[..., _R], *arguments: Any) -> _R:
 def resetting(env: Any, reset: Callable[..., _R], /, *args: Any, **kwargs: Any) -> _R:
     """The same for a reset."""
     with contextlib.nullcontext() if has_stepped(env) else watching([env._simulation()], Event.RESET):
-        return stepping(env, lambda: reset(*args, **kwargs))
+        result = stepping(env, lambda: reset(*args, **kwargs))
+    if (watch := env.__dict__.get(SET_UP)) is not None and watch.set_up is not None:
+        watch.set_up.let_go_of_dropped()
+    return result

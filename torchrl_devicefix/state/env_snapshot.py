@@ -87,8 +87,8 @@ def restore_env(
                 reason = reason or str(error).strip().rpartition("\n")[2].rstrip(".")
         if reason:
             resume_warning.warn(
-                f"The env is not the one that was saved, so it starts a new episode: {reason}. To resume exactly, "
-                "build it alike."
+                f"The saved episode does not fit this env, so it starts a new episode: {reason}. To resume exactly, "
+                "load into a new env that is built alike."
             )
         elif not same_run:
             cause = (

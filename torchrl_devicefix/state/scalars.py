@@ -60,6 +60,10 @@ _SCALARS: dict[str, tuple[Callable[[Any], tuple[Any, ...]], Callable[..., Any]]]
     "torch.dtype": (lambda dtype: (str(dtype).removeprefix("torch."),), dtype_named),
     "pandas.Timestamp": (lambda t: (t.to_datetime64(), t.tzinfo), _timestamp),
     "pandas.Timedelta": (lambda t: (t.to_timedelta64(),), lambda span: imported("pandas", "Timedelta")(span)),
+    "pandas.Period": (
+        lambda period: (period.ordinal, period.freqstr),
+        lambda ordinal, freq: imported("pandas", "Period")(ordinal=ordinal, freq=freq),
+    ),
     "pandas.NaTType": (lambda _: (), lambda: imported("pandas", "Timestamp")("NaT")),
 }
 

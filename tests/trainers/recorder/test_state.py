@@ -98,7 +98,7 @@ def test_stock_and_the_plugin_load_each_others_state():
 
 def test_the_state_of_a_single_env_loads_into_a_batch_with_a_warning():
     hook = recorder(SerialEnv(2, shifted))
-    with pytest.warns(UserWarning, match="not the one that was saved"):
+    with pytest.warns(UserWarning, match="does not fit this env"):
         hook.load_state_dict(recorder(shifted(100.0)).state_dict())
     assert first_observation(hook) == 101
 

@@ -54,8 +54,8 @@ class DMControlSimulation(Simulation):
             links = [
                 name for name, value in attributes(wrapper).items() if any(value is own for own in self._all_layers)
             ]
-            roots[f"wrapper{number}"] = Root(wrapper, links)
-        return roots | own_layer(self.keeper, left_out=("_env",))
+            roots[f"wrapper{number}"] = Root(wrapper, links if libraries.is_library(type(wrapper)) else ())
+        return roots | own_layer(self.keeper)
 
     def describe_layers(self) -> dict[str, str]:
         env, task = self.keeper, getattr(self._core, "task", self._core)

@@ -31,9 +31,13 @@ class GymSimulation(Simulation):
         self._layers = named_layers(env)
         self._core = self._layers[CORE]
         self._worker_count = vector_workers.count(self._core)
+        if (watch := vars(keeper).get(libraries.SET_UP)) and watch.set_up and not watch.has_stepped:
+            outermost = next(layer for layer in self._layers.values() if not is_onlooker(layer))
+            if not (own_layer(keeper) or watch.is_within_a_call or watch.set_up.node_of(outermost)):
+                del vars(keeper)[libraries.SET_UP]  # the script has wrapped the env within torchrl's
 
     def roots(self) -> dict[str, Root]:
-        roots = own_layer(self.keeper, left_out=("_env",))
+        roots = own_layer(self.keeper)
         layers = {name: layer for name, layer in self._layers.items() if not is_onlooker(layer) or _is_video(layer)}
         return {name: Root(layer, _left_out(name, layer)) for name, layer in reversed(layers.items())} | roots
 
@@ -91,6 +95,9 @@ class GymSimulation(Simulation):
                 for name, camera in self._cameras().items():
                     guard_items(camera.lookat)
                     camera.lookat[:] = saved["cameras"].get(name, camera.lookat)
+                assert self.watch.set_up is not None
+                for root in self.watch.set_up.roots.values():  # not only those that a wrapper holds at present
+                    gym_layers.skip_first_step_check(named_layers(root.get()))
                 gym_layers.skip_first_step_check(self._layers)
                 vector_workers.write_autoreset(saved["autoreset"])
             if (count := self._worker_count) and saved["workers"]:
@@ -138,7 +145,8 @@ def _left_out(name: str, layer: Any) -> Collection[str]:
         return tuple(key for key, value in attributes(layer).items() if not is_gym(value, ".spaces", "Space"))
     if is_gym(layer, ".vector", "SyncVectorEnv"):
         return ("envs",)
-    return () if is_core(name) else ("env",)
+    # A user's wrapper may take another env for each episode. The library's may have a checker in between, or not.
+    return () if is_core(name) or not libraries.is_library(type(layer)) else ("env",)
 
 
 def _simulator_module(cls: type) -> str | None:

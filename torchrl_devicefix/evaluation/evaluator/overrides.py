@@ -67,7 +67,7 @@ class _Evaluator(Evaluator):
         session, request = session_of(self._backend), Request(upstream(weights, weights_dict))
         if has_named_source(self) or session.takes_statistics:
             request.statistics = read_statistics(self)
-        session.prepare(request)
+        session.prepare(request, self._backend._env)
         return request
 
     @fix(FIX)

@@ -33,8 +33,8 @@ class GivenPolicy:
         # What a factory has made anew is the Evaluator's own, and a copy would only cost memory.
         self.is_own = factory is not None and not leads_to(factory, set(map(id, own)))
 
-    def as_it_is_now(self) -> Any:
-        return self.given if self.is_own else copy_of(self.given)
+    def as_it_is_now(self, env: Any) -> Any:
+        return self.given if self.is_own else copy_of(self.given, env)
 
     def note_request(self, has_weights: bool) -> None:
         if self._was_given_weights and not (has_weights or self.is_own):

@@ -61,11 +61,11 @@ class Session:
         self._request = Request(None)
         self._holds = ExitStack()
 
-    def prepare(self, request: Request) -> None:
+    def prepare(self, request: Request, env: Any) -> None:
         """Copy the policy now. Later a loss may have put other parameters into it, or an optimizer be half way."""
         if self.policy is not None:
             self.policy.note_request(has_weights="policy" in request)
-            request.policy = self.policy.as_it_is_now()
+            request.policy = self.policy.as_it_is_now(env)
             self._exposed = request.done if self.policy.is_exposed(request.policy) else None
 
     def wait_if_exposed(self, may_wait: bool) -> None:
@@ -150,7 +150,7 @@ class Session:
         load()
         moved = None if direct else getattr(collector, "policy", None)
         if isinstance(moved, torch.nn.Module) and moved is not backend._policy:  # the collector's copy on its device
-            take_over(moved, copy_of(backend._policy).to(collector.policy_device))
+            take_over(moved, copy_of(backend._policy, env).to(collector.policy_device))
             policies.append(moved)
         return warn_of_blank(self._holds.enter_context(evaluating(*policies, env)))
 
@@ -182,7 +182,7 @@ class Session:
             self.policy = GivenPolicy(backend._policy, factory)
         self.takes_statistics = give_statistics(backend._env, self._request.statistics)
         device = weights_device(self.policy.module, or_first=True) or backend._device
-        copied = self.policy.as_it_is_now() if self._request.policy is None else self._request.policy
+        copied = self.policy.as_it_is_now(backend._env) if self._request.policy is None else self._request.policy
         running = self._holds.enter_context(self.policy.standing_for(copied, "policy" in self._request))
         self._holds.enter_context(shadowed(backend, _policy=running, _device=device))
 

@@ -13,11 +13,12 @@ from torchrl.trainers import LogValidationReward
 
 from torchrl_devicefix.evaluation.statistics.sources import update_statistics
 from torchrl_devicefix.evaluation.streams import streams_left_alone
-from torchrl_devicefix.state.env_snapshot import restore_env, snapshot_env
+from torchrl_devicefix.state.env_snapshot import Outcome, Snapshot, restore_env, snapshot_env
+from torchrl_devicefix.state.transaction import on_success
 from torchrl_devicefix.workers.calls import has_lost_a_worker
 from torchrl_devicefix.workers.nesting import batched_base
 
-# Closed envs, each with the state of the workers that ended with it. Recorders may share an env.
+# Closed envs, each with a snapshot from before it was closed. Recorders may share an env.
 _closed: weakref.WeakKeyDictionary[EnvBase, Any] = weakref.WeakKeyDictionary()
 
 
@@ -61,6 +62,17 @@ def opened(recorder: LogValidationReward) -> Iterator[EnvBase]:
             close_environment(recorder)
 
 
+def snapshot_of(env: EnvBase) -> Snapshot:
+    """What closing does to an env is no progress."""
+    return _closed.get(env) or snapshot_env(env)
+
+
+def load_into(env: EnvBase, snapshot: Snapshot | None, state: Any) -> Outcome:
+    if _closed.get(env):
+        on_success(_closed.__setitem__, env, snapshot)
+    return restore_env(env, snapshot, state)
+
+
 def close_environment(recorder: LogValidationReward) -> None:
     env = recorder.environment
     if not _is_env(env) or env in _closed:
@@ -78,7 +90,7 @@ def close_environment(recorder: LogValidationReward) -> None:
                 copy_statistics(recorder)
             _closed[env] = None
             with suppress(Exception):  # an env that cannot be saved can still be closed
-                _closed[env] = None if batched is None else snapshot_env(batched, whole=True)
+                _closed[env] = snapshot_env(env) if batched is None else snapshot_env(batched, whole=True)
         finally:
             env.close()
 

@@ -66,9 +66,9 @@ class _Evaluation(_Stock):
             with shadowed(self, environment=env_stand_in(self.environment, self.log_keys)):
                 return upstream(batch)
         with torch.inference_mode(False):
-            env, policy = open_environment(self), copy_of(self.policy_exploration)
-            module = module_behind(policy)
+            env = open_environment(self)
             copy_statistics(self)
+            module = module_behind(policy := copy_of(self.policy_exploration, env))
             with (
                 streams_of(self).drawing(Moment.now(env.device, weights_device(module, or_first=True))),
                 evaluating(module, env) as blank,

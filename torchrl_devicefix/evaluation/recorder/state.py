@@ -7,11 +7,11 @@ from typing import Any
 
 from torchrl.trainers import LogValidationReward
 
-from torchrl_devicefix.evaluation.recorder.environment import opened
+from torchrl_devicefix.evaluation.recorder.environment import load_into, opened, snapshot_of
 from torchrl_devicefix.evaluation.statistics.borrowing import BORROWED
 from torchrl_devicefix.evaluation.streams import streams_of
 from torchrl_devicefix.state import envelope, resume_warning
-from torchrl_devicefix.state.env_snapshot import obstacles, restore_env, snapshot_env
+from torchrl_devicefix.state.env_snapshot import obstacles
 from torchrl_devicefix.state.stateful import YES, guard_attributes
 from torchrl_devicefix.state.transaction import held_to_the_end, on_success, transaction
 from torchrl_devicefix.swap import Fix, Upstream, adds, fix
@@ -35,7 +35,7 @@ class RecorderState(LogValidationReward):
             reasons: list[str] = []
 
             def record() -> dict[str, Any]:
-                reasons.extend(obstacles(snapshot := snapshot_env(env)))
+                reasons.extend(obstacles(snapshot := snapshot_of(env)))
                 return {"env": snapshot, "borrowed": vars(env).get(BORROWED, []), "random": streams_of(self).states}
 
             envelope.add_record(state, record, "The evaluation env is saved only as stock saves it")
@@ -49,7 +49,7 @@ class RecorderState(LogValidationReward):
             guard_attributes(self, "_count")
 
             def load_env(state: Any) -> None:
-                if not restore_env(env, (record or {}).get("env"), state).another_run and record is not None:
+                if not load_into(env, (record or {}).get("env"), state).another_run and record is not None:
                     streams_of(self).load_state_dict(record.get("random", {}))
 
             with shadowed(self, environment=SimpleNamespace(load_state_dict=load_env)):
