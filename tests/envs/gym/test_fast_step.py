@@ -4,7 +4,7 @@ import pstats
 import gymnasium
 import pytest
 import torch
-from torchrl.data import Unbounded
+from torchrl.data import Composite, Unbounded
 from torchrl.envs import GymEnv, GymWrapper
 
 from tests.envs.dm_control.helpers import assert_same, play
@@ -18,6 +18,15 @@ def test_flags_that_are_right_are_not_completed():
     with cProfile.Profile() as profile:
         env.rand_step(step)
     assert "_complete_done" not in {name for _, _, name in pstats.Stats(profile).stats}
+
+
+def test_the_specs_are_the_ones_that_were_last_put_in():
+    env = GymEnv("Pendulum-v1")
+    env.rollout(2)
+    env.input_spec.unlock_(recurse=True)["full_action_spec", "action"] = action = Unbounded(1)
+    assert env.action_spec is action
+    env.reward_spec = Composite(reward=Unbounded(1), cost=Unbounded(1))
+    assert set(env.reward_spec.keys()) == {"reward", "cost"}
 
 
 @pytest.mark.parametrize(
