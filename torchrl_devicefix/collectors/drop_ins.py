@@ -17,6 +17,7 @@ from torchrl_devicefix.collectors.multi_devices import (
 from torchrl_devicefix.collectors.multi_resume import MultiCollectorResume, MultiSyncCollectorResume
 from torchrl_devicefix.collectors.policy_moves import CollectorPolicyMoves
 from torchrl_devicefix.collectors.resume import CollectorResume
+from torchrl_devicefix.collectors.uncompiled import CollectorCompiledState, MultiCollectorCompiledState
 from torchrl_devicefix.collectors.weight_targets import BaseCollectorWeightTargets
 from torchrl_devicefix.collectors.weights import BaseCollectorWeights, CollectorWeights
 
@@ -57,6 +58,7 @@ class _ChoosesSync(_MultiCollectorMeta):
 
 
 class Collector(
+    CollectorCompiledState,
     CollectorResume,
     CollectorPolicyMoves,
     CollectorFastRollout,
@@ -70,6 +72,7 @@ class Collector(
 
 
 class MultiCollector(
+    MultiCollectorCompiledState,
     MultiCollectorResume,
     MultiCollectorDevices,
     BaseCollectorWeights,

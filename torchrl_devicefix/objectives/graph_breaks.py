@@ -36,20 +36,20 @@ def is_due_at(module: nn.Module, name: str, new: torch.Tensor | None) -> bool:
 
 def is_due_after(network: nn.Module) -> bool:
     """Whether to leave the graph at the end of ``with params.to_module(network)``."""
-    if not _reassigning or not _may_leave():
+    if not _reassigning or not may_leave():
         return False
     return any(type(module).__name__ in _reassigning for module in network.modules())
 
 
 @torch.compiler.assume_constant_result
-def _may_leave() -> bool:
+def may_leave() -> bool:
     tracer = InstructionTranslator.current_tx()
     return not (tracer.one_graph or tracer.error_on_graph_break)
 
 
 @torch.compiler.assume_constant_result
 def _ask_to_leave(kind: str, name: str) -> bool:
-    if _may_leave():
+    if may_leave():
         _reassigning.add(kind)
     elif not torch.compiler.is_exporting():
         warnings.warn(
@@ -57,4 +57,4 @@ def _ask_to_leave(kind: str, name: str) -> bool:
             "the new value. Change the buffer in place, or compile without fullgraph.",
             stacklevel=1,
         )
-    return _may_leave()
+    return may_leave()

@@ -8,25 +8,35 @@ import torchrl.objectives as stock
 from torchrl.objectives import deprecated
 
 from torchrl_devicefix.objectives import (
+    applying,
     copying,
     discount,
+    distributed,
     forward,
+    frozen,
+    half_targets,
     lazy_critics,
     loading,
     meta,
     modes,
     moving,
     optimizers,
+    uncompiled,
 )
 
 
 class LossModule(
+    uncompiled.LoadsCompiledOrNot,
+    half_targets.KeepsPreciseTargets,
     optimizers.TakesOptimizersAlong,
     moving.MovesWhole,
     loading.Loads,
     copying.Copies,
     meta.LivesOnMeta,
     modes.SwitchesModes,
+    applying.PassesFunctionsOn,
+    frozen.KeepsFrozenMembers,
+    distributed.SharesAcrossRanks,
 ):
     """A base for your own loss that survives moves, casts, copies and loads, with the swap on or off."""
 
@@ -76,7 +86,7 @@ class CQLLoss(stock.CQLLoss, LossModule):
     pass
 
 
-class CrossQLoss(loading.CrossQLoads, modes.CrossQModes, LossModule):
+class CrossQLoss(uncompiled.CrossQLoadsCompiledOrNot, loading.CrossQLoads, modes.CrossQModes, LossModule):
     pass
 
 
@@ -204,7 +214,7 @@ class ReinforceLoss(lazy_critics.ReinforceCritic, LossModule):
     pass
 
 
-class SACLoss(loading.SACLoads, LossModule):
+class SACLoss(uncompiled.SACLoadsCompiledOrNot, loading.SACLoads, LossModule):
     pass
 
 

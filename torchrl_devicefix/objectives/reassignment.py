@@ -15,11 +15,12 @@ import torch
 from tensordict import _contextlib
 from torch import nn
 from torch._C import _functorch
+from torch.compiler import is_dynamo_compiling
 from torch.nn.parameter import is_lazy
 from torch.utils.weak import WeakIdKeyDictionary
 
 from torchrl_devicefix.objectives import graph_breaks
-from torchrl_devicefix.objectives.registry import children_of, losses_over, watch_losses
+from torchrl_devicefix.objectives.registry import children_of, losses_over, may_be_in_a_loss, watch_losses
 from torchrl_devicefix.objectives.slots import Slot, is_tensordict, slots_of
 from torchrl_devicefix.objectives.ties import Tie, aliases, restore
 from torchrl_devicefix.objectives.torch_hooks import GlobalHook
@@ -55,7 +56,7 @@ _buffers_of, _thread = WeakIdKeyDictionary(), _Thread()
 
 
 def _leave_module(swap: Any, args: Any, kwargs: Any, out: Any) -> Any:
-    if torch.compiler.is_dynamo_compiling() and graph_breaks.is_due_after(args[0] if args else kwargs["module"]):
+    if is_dynamo_compiling() and graph_breaks.is_due_after(args[0] if args else kwargs["module"]):
         return _leave_outside_the_graph(swap, args, kwargs, out)
     result = _contextlib._reverse_to_module(swap, args, kwargs, out)
     if not torch.compiler.is_compiling() and _thread.changed:
@@ -74,11 +75,9 @@ class _EndOfBlock(Override):
 
 
 def _on_assignment(module: nn.Module, name: str, new: torch.Tensor | None) -> torch.Tensor | None:
-    if not torch.compiler.is_compiling():
-        return _follow(module, name, new)
-    if torch.compiler.is_dynamo_compiling() and graph_breaks.is_due_at(module, name, new):
-        return _follow_outside_the_graph(module, name, new)
-    return None
+    if is_dynamo_compiling():
+        return _follow_outside_the_graph(module, name, new) if graph_breaks.is_due_at(module, name, new) else None
+    return _follow(module, name, new) if may_be_in_a_loss(module) and not torch.compiler.is_compiling() else None
 
 
 def _follow(module: nn.Module, name: str, new: torch.Tensor | None) -> torch.Tensor | None:

@@ -96,6 +96,11 @@ def hidden_networks(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
                 yield name, value
 
 
+def networks_run_by(module: nn.Module) -> list[nn.Module]:
+    """The hidden networks, without a reference to the module's own parent."""
+    return [network for _, network in hidden_networks(module) if module not in network.modules()]
+
+
 def parts(root: nn.Module, root_prefix: str = "") -> list[tuple[str, nn.Module, bool]]:
     """Each module of ``root`` with its prefix and whether it is registered. An inner loss looks after its own."""
     found: list[tuple[str, nn.Module, bool]] = []
@@ -165,11 +170,23 @@ def tensordicts_of(slots: list[Slot]) -> list[Any]:
     return list({id(slot.owner): slot.owner for slot in slots if is_tensordict(slot.owner)}.values())
 
 
-def functional_pairs(loss: nn.Module, only_ensembles: bool = False) -> Iterator[list[tuple[Slot, Slot]]]:
-    """For each functional network: its own slots, each with the matching one of ``<name>_params``."""
+def functional_networks(loss: nn.Module) -> Iterator[tuple[str, nn.Module, Any]]:
+    """The name of each functional network, the network, and its ``<name>_params``."""
     for name, network in hidden_networks(loss):
         params = loss._modules.get(f"{name}_params")
-        if params is not None and is_tensordict(params) and (params.batch_dims or not only_ensembles):
+        if params is not None and is_tensordict(params):
+            yield name, network, params
+
+
+def functional_pairs(loss: nn.Module, only_ensembles: bool = False) -> Iterator[list[tuple[Slot, Slot]]]:
+    """For each functional network: its own slots, each with the matching one of ``<name>_params``."""
+    for name, network, params in functional_networks(loss):
+        if params.batch_dims or not only_ensembles:
             own = {slot.path.removeprefix(name): slot for slot in slots_of(network, f"{name}.") if slot.registered}
             leaves = {slot.path.removeprefix(f"{name}_params"): slot for slot in slots_of(params, f"{name}_params.")}
             yield [(own[path], leaf) for path, leaf in leaves.items() if path in own]
+
+
+def pairs_of(loss: nn.Module, name: str) -> list[tuple[Slot, Slot]]:
+    """The same for one network."""
+    return [pair for pairs in functional_pairs(loss) for pair in pairs if pair[0].path.startswith(f"{name}.")]

@@ -1,66 +1,106 @@
-"""A target updater moves the buffers of a target network by the rule that it has for the weights."""
+"""A target updater moves the buffers and the frozen weights of a target network by its rule for the other weights."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torchrl.objectives as stock
 from tensordict import TensorDict
 from torch import nn
-from torchrl.modules import NoisyLinear
+from torch.nn.modules.batchnorm import _NormBase
+from torchrl.modules import BatchRenorm1d, NoisyLinear
 
 from torchrl_devicefix.objectives.slots import functional_pairs, slots_of
+from torchrl_devicefix.objectives.target_leaves import Key, recall, remember, selected_keys, tensors_at
 from torchrl_devicefix.objectives.ties import Tie, restore
-from torchrl_devicefix.swap import Fix, Upstream, fix
+from torchrl_devicefix.swap import Fix, StandIn, Upstream, fix
 
 FIX = Fix(
     "losses.target_buffers",
-    "Target updaters skip buffers, so a target network never gets the trained one's BatchNorm statistics.",
-    remedy="Buffers are updated with the weights.",
+    "Target updaters skip buffers, such as BatchNorm's statistics, and weights that were frozen at the start.",
+    remedy="They are updated with the other weights.",
 )
-_KEYS = "_buffer_keys"  # on the updater, where compiled code can read them
-_Key = tuple[str, tuple[str, ...]]
+# On the updater, where compiled code can read them: all that this fix carries, and the normalisers' part of it.
+CARRIED, _STATISTICS = "_buffer_keys", "_statistics_keys"
+_SOFT_STEP = StandIn(FIX, stock.SoftUpdate, "_step", wraps=("step",))
 
 
 class CarriesBuffers(stock.TargetNetUpdater):
     @fix(FIX)
     def init_(self: Any, upstream: Upstream) -> None:
         upstream()
-        vars(self)[_KEYS] = list(_buffer_keys(self))
+        _note_keys(self)
 
     @fix(FIX)
     def step(self: Any, upstream: Upstream) -> None:
-        upstream()
-        if not hasattr(self, _KEYS) and not torch.compiler.is_compiling():  # it was made without this fix
-            vars(self)[_KEYS] = list(_buffer_keys(self))
-        keys = getattr(self, _KEYS, ())
-        if not keys or (isinstance(self, stock.HardUpdate) and not self._copy_due):
+        is_plain = isinstance(self, stock.SoftUpdate) and type(self.eps) is float and _SOFT_STEP.holds(self)
+        if is_plain and self.initialized and (columns := recall(self, FIX.name)) and _step_at_once(self, *columns):
             return
-        with torch.no_grad():
-            for name, key in keys:
-                _carry(self, name, key)
+        upstream()
+        if not hasattr(self, _STATISTICS) and not torch.compiler.is_compiling():  # it was made without this fix
+            _note_keys(self)
+        if not isinstance(self, stock.HardUpdate) or self._copy_due:
+            _carry_each(self, getattr(self, CARRIED, ()))
+        if is_plain:
+            remember(self, FIX.name, _columns(self))
 
 
-def _buffer_keys(updater: Any) -> Iterator[_Key]:
+def _note_keys(updater: Any) -> None:
     """The loss holds a shared trunk's weights as plain tensors too, so only the network tells what is a buffer."""
     loss = updater.loss_module
-    pairs = (pair for pairs in functional_pairs(loss) for pair in pairs)
-    # A noisy layer's buffers are a random draw, and a mean of draws is no draw.
-    skipped = {
-        leaf.path for own, leaf in pairs if isinstance(own.get(), nn.Parameter) or isinstance(own.owner, NoisyLinear)
-    }
+    own_slots = {leaf.path: own for pairs in functional_pairs(loss) for own, leaf in pairs}
+    carried, statistics = [], []
     for name in updater._source_names:
         for slot in slots_of(getattr(loss, name), f"{name}."):
-            if slot.path not in skipped and not isinstance(slot.get(), nn.Parameter):
-                yield name, slot.key
+            own = own_slots.get(slot.path, slot)
+            if isinstance(own.get(), nn.Parameter):
+                if not (slot.get() if isinstance(slot.get(), nn.Parameter) else own.get()).requires_grad:
+                    carried.append((name, slot.key))
+            elif not isinstance(own.owner, NoisyLinear):  # its buffers are a random draw, and a mean of draws is none
+                carried.append((name, slot.key))
+                if isinstance(own.owner, _NormBase | BatchRenorm1d):
+                    statistics.append((name, slot.key))
+    vars(updater).update({CARRIED: carried, _STATISTICS: statistics})
+
+
+def _columns(updater: Any) -> tuple[Any, ...]:
+    """The sources and targets to mix, those to copy, and the keys that need a look at their values."""
+    mixed: tuple[list[torch.Tensor], list[torch.Tensor]] = [], []
+    copied: tuple[list[torch.Tensor], list[torch.Tensor]] = [], []
+    weights, statistics = selected_keys(updater), set(getattr(updater, _STATISTICS))
+    for key in dict.fromkeys([*weights, *statistics]):
+        source, target = tensors_at(updater.loss_module, *key)
+        sources, targets = copied if key in statistics and not source.is_floating_point() else mixed
+        sources.append(source)
+        targets.append(target)
+    return *mixed, *copied, [key for key in getattr(updater, CARRIED) if key not in statistics]
+
+
+def _step_at_once(
+    updater: Any, sources: list[Any], targets: list[Any], counters: list[Any], copies: list[Any], others: list[Key]
+) -> bool:
+    """False if upstream has an error to raise."""
+    if any(target.requires_grad for target in targets):
+        return False
+    with torch.no_grad():  # through .data, as a backward pass that is still to come may have saved a target
+        torch._foreach_lerp_([target.data for target in targets], sources, 1 - updater.eps)
+        if counters:
+            torch._foreach_copy_([copy.data for copy in copies], counters)
+    _carry_each(updater, others)
+    return True
+
+
+def _carry_each(updater: Any, keys: Any) -> None:
+    for name, key in keys:
+        with torch.no_grad():
+            _carry(updater, name, key)
 
 
 def _carry(updater: Any, name: str, key: tuple[str, ...]) -> None:
     loss = updater.loss_module
-    source, target = getattr(loss, name).get(key), getattr(loss, f"target_{name}").get(key)
-    if isinstance(source, nn.UninitializedBuffer):  # torch.compile cannot trace is_lazy
+    source, target = tensors_at(loss, name, key)
+    if isinstance(source, nn.parameter.UninitializedTensorMixin):  # torch.compile cannot trace is_lazy
         return
     if source.shape != target.shape or source.dtype != target.dtype:  # the network has reassigned it
         slot = next(slot for slot in slots_of(getattr(loss, f"target_{name}")) if slot.key == key)

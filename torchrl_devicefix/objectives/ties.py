@@ -173,10 +173,11 @@ def templates(loss: nn.Module, ties: list[Tie]) -> list[tuple[Slot, Slot]]:
     """The slots that only lent their shape to an ensemble and are in no checkpoint, each with the members' slot."""
     pairs = [pair for pairs in functional_pairs(loss, only_ensembles=True) for pair in pairs]
     registered = by_tensor([tie for tie in ties if tie.registered]) if pairs else {}
-    return [(own, leaf) for own, leaf in pairs if _has_own_members(own, leaf) and id(own.get()) not in registered]
+    return [(own, leaf) for own, leaf in pairs if has_own_members(own, leaf) and id(own.get()) not in registered]
 
 
-def _has_own_members(own: Slot, leaf: Slot) -> bool:
+def has_own_members(own: Slot, leaf: Slot) -> bool:
+    """Whether each member of an ensemble has a copy of the network's tensor."""
     if leaf.owner.batch_dims == 0:
         return False
     tensor = leaf.get()
@@ -208,7 +209,7 @@ def _broken_pairs(loss: nn.Module, networks_lead: bool) -> Iterator[tuple[Slot, 
 
 def _came_apart(own: Slot, leaf: Slot) -> bool:
     ours, theirs = own.get(), leaf.get()
-    if theirs is ours or _has_own_members(own, leaf) or is_lazy(ours) or is_lazy(theirs):
+    if theirs is ours or has_own_members(own, leaf) or is_lazy(ours) or is_lazy(theirs):
         return False
     return isinstance(theirs, nn.Parameter) or not aliases(theirs, ours)
 

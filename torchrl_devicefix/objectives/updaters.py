@@ -13,6 +13,8 @@ import torchrl.objectives as stock
 from tensordict import TensorDict
 from torch.overrides import TorchFunctionMode
 
+from torchrl_devicefix.objectives.half_targets import MixesInFloat32
+from torchrl_devicefix.objectives.shared_targets import CarriesSharedTrunks
 from torchrl_devicefix.objectives.target_buffers import CarriesBuffers
 from torchrl_devicefix.objectives.ties import aliases
 from torchrl_devicefix.swap import Fix, Upstream, fix
@@ -34,7 +36,7 @@ class _AliasesOnMeta(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-class TargetNetUpdater(CarriesBuffers):
+class TargetNetUpdater(CarriesBuffers, CarriesSharedTrunks):
     @fix(FIX)
     def init_(self, upstream: Upstream) -> None:
         if self.initialized:
@@ -53,7 +55,7 @@ class TargetNetUpdater(CarriesBuffers):
         upstream()
 
 
-class SoftUpdate(stock.SoftUpdate, TargetNetUpdater):
+class SoftUpdate(MixesInFloat32, TargetNetUpdater):
     pass
 
 

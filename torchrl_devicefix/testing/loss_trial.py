@@ -81,7 +81,7 @@ class Trial:
         seed(0, CPU)
         self.loss, self.batch = make_loss(), batch
         self.device, self.dtype, self.batch_has_device = CPU, torch.float32, True
-        self.updaters = [SoftUpdate(loss, tau=0.25) for _, loss in _losses(self.loss) if _has_targets(loss)]
+        self.updaters = [SoftUpdate(loss, tau=0.25) for _, loss in losses_in(self.loss) if _has_targets(loss)]
         self.renew_optimizer()
 
     def renew_optimizer(self) -> Trial:
@@ -156,13 +156,17 @@ class Trial:
         leaves = output.items(True, True)
         return {key if isinstance(key, str) else ".".join(key): leaf for key, leaf in leaves if torch.is_tensor(leaf)}
 
-    def update(self) -> Trial:
-        """Forward, backward, an optimizer step and a target update."""
+    def backward(self) -> None:
+        """A forward pass, and a backward pass from the outputs that are losses."""
         self._output = self.forward()
         trainable = {key: term.sum() for key, term in self._output.items() if term.requires_grad}
         if terms := [term for key, term in trainable.items() if "loss" in key] or list(trainable.values()):
             sum(terms[1:], terms[0]).backward()
         self._output = {key: term.detach() for key, term in self._output.items()}
+
+    def update(self) -> Trial:
+        """Forward, backward, an optimizer step and a target update."""
+        self.backward()
         self.optimizer.step()
         self.optimizer.zero_grad()
         for updater in self.updaters:
@@ -175,7 +179,7 @@ class Trial:
         tensors = {f"output[{key!r}]": term for key, term in self._output.items()}
         tensors |= {f"next output[{key!r}]": term.detach() for key, term in self.forward().items()}
         ties = []
-        for prefix, loss in _losses(self.loss):
+        for prefix, loss in losses_in(self.loss):
             # Each member of an ensemble has its own weights. Those of the network that it was made from are unused.
             found = find_ties(loss)
             unused = {id(own.get()) for own, _ in templates(loss, found)}
@@ -213,7 +217,7 @@ class Trial:
         return f"differs from the CPU twin's by {(got - want).abs().max():.2g}"
 
     def _slots(self) -> list[Slot]:
-        return [slot for prefix, loss in _losses(self.loss) for slot in slots_of(loss, prefix)]
+        return [slot for prefix, loss in losses_in(self.loss) for slot in slots_of(loss, prefix)]
 
     def broken_ties(self, twin: Outcome) -> list[str]:
         held = {slot.path: slot.get() for slot in self._slots()}
@@ -243,7 +247,7 @@ class Trial:
         ]
 
 
-def _losses(root: nn.Module) -> list[tuple[str, LossModule]]:
+def losses_in(root: nn.Module) -> list[tuple[str, LossModule]]:
     return [(name and f"{name}.", module) for name, module in root.named_modules() if isinstance(module, LossModule)]
 
 

@@ -16,6 +16,7 @@ from torchrl_devicefix.objectives.lazy import has_lazy_tensors
 from torchrl_devicefix.state.streams import process_state_kept
 from torchrl_devicefix.testing import simulated_device
 from torchrl_devicefix.testing.contract import ContractError
+from torchrl_devicefix.testing.loss_learning import gradient_faults, target_faults
 from torchrl_devicefix.testing.loss_trial import Outcome, Trial
 from torchrl_devicefix.testing.scenarios import chosen, describe, report
 
@@ -41,6 +42,7 @@ _SCENARIOS = {
     "load.rollback": _Scenario(0, lambda new, device: new().update().load(new().to(device))),
     "load.assign": _Scenario(0, lambda new, device: new().update().load(new().to(device), assign=True)),
 }
+_PROPERTIES = {"learn.gradients": gradient_faults, "learn.targets": target_faults}
 
 
 def check_loss(
@@ -56,12 +58,15 @@ def check_loss(
     Each scenario ends with a forward pass, a backward pass, an optimizer step, a target update and a second forward
     pass. The outputs, the weights, their devices and the ties between them are then compared with the twin's.
 
+    Two more scenarios need no twin. In ``"learn.gradients"``, each of ``loss.parameters()`` that is not frozen must get
+    a gradient, and no other weight may. In ``"learn.targets"``, each tensor of a target must converge to its source.
+
     Args:
         make_loss: Builds the loss and its networks afresh, on the CPU in float32. It is called under a fixed seed.
         batch: An input for the loss, on the CPU. It is not changed.
         device: The second device. By default, the simulated one.
         only: Scenarios to run, such as ``"copy.pickle"``, or groups of them: ``"move"``, ``"cast"``, ``"meta"``,
-            ``"copy"`` and ``"load"``. By default, all.
+            ``"copy"``, ``"load"`` and ``"learn"``. By default, all.
         skip: Scenarios or groups to leave out.
 
     Raises:
@@ -71,7 +76,7 @@ def check_loss(
         raise TypeError(f"make_loss must be a function that builds a new loss, but got a {type(make_loss).__name__}.")
     if not is_tensor_collection(batch):
         raise TypeError(f"batch must be a tensordict, but got a {type(batch).__name__}.")
-    names = chosen(_SCENARIOS, only, skip)
+    names = chosen({**_SCENARIOS, **_PROPERTIES}, only, skip)
     second = simulated_device() if device is None else torch.empty(0, device=device).device
     with process_state_kept(second), full_float32(), torch.enable_grad(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -111,6 +116,10 @@ def _run(
 
     failures, cause = [], None
     for name in names:
+        if name in _PROPERTIES:
+            if problems := _PROPERTIES[name](new()):
+                failures.append(report(name, problems))
+            continue
         expected = twin(_SCENARIOS[name].updates)  # an error here is no fault of a move, and is not caught
         trials.clear()
         try:

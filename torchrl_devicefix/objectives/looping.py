@@ -1,0 +1,62 @@
+"""Networks that ``vmap`` cannot run are run in a loop, as with ``deactivate_vmap=True``."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+import torchrl.objectives as stock
+from torch import nn
+from torch.nn.modules.batchnorm import _NormBase
+from torchrl.modules import BatchRenorm1d, GRUModule, LSTMModule
+from torchrl.modules.tensordict_module.rnn import GRUBase, LSTMBase
+from torchrl.objectives.value import ValueEstimatorBase
+
+from torchrl_devicefix.swap import Fix, Upstream, fix, fix_function
+
+FIX = Fix(
+    "losses.vmap",
+    "Ensembles and value estimators fail in vmap on recurrent critics, and estimators on BatchNorm too.",
+    remedy="Such networks run in a loop, as with `deactivate_vmap=True`.",
+)
+# The modules that have a name of their own for _vmap_func.
+_MAPPING = ["cql", "crossq", "deprecated", "fql", "iql", "redq", "sac", "td3", "td3_bc", "transitive_q", "utils"]
+
+
+@fix_function(FIX, "_vmap_func", *(importlib.import_module(f"{stock.__name__}.{name}") for name in _MAPPING))
+def _map_over_members(upstream: Upstream, module: Any, *args: Any, **kwargs: Any) -> Any:
+    in_dims = args[0] if args else kwargs.get("in_dims", 0)
+    maps_data = not isinstance(in_dims, tuple) or in_dims[0] is not None
+    layers = module.modules() if isinstance(module, nn.Module) else ()
+    # A loss always runs in recurrent mode.
+    if any(_has_fused_kernel(layer) or (maps_data and isinstance(layer, LSTMModule | GRUModule)) for layer in layers):
+        kwargs["pseudo_vmap"] = True
+    return upstream(module, *args, **kwargs)
+
+
+class _Estimator(ValueEstimatorBase):
+    @fix(FIX)
+    def _call_value_nets(self: Any, upstream: Upstream, data: Any, params: Any, *args: Any, **kwargs: Any) -> Any:
+        network = kwargs.get("value_net")
+        network = self.value_network if network is None else network
+        layers = network.modules() if isinstance(network, nn.Module) and not self.deactivate_vmap else ()
+        if not any(_cannot_map_data(layer, params is not None) for layer in layers):
+            return upstream(data, params, *args, **kwargs)
+        self.deactivate_vmap = True
+        try:
+            return upstream(data, params, *args, **kwargs)
+        finally:
+            self.deactivate_vmap = False
+
+
+def _has_fused_kernel(layer: nn.Module) -> bool:
+    """vmap has no rule for torch's. torchrl's own recurrent layers are written in Python."""
+    return isinstance(layer, (nn.RNNBase, nn.LSTMCell)) and not isinstance(layer, (LSTMBase, GRUBase))
+
+
+def _cannot_map_data(layer: nn.Module, maps_buffers: bool) -> bool:
+    if isinstance(layer, (LSTMModule, GRUModule)):
+        return bool(layer.recurrent_mode)  # it then branches on where the episodes start
+    if isinstance(layer, (_NormBase, BatchRenorm1d)):
+        return layer.training and not maps_buffers and layer.running_mean is not None
+    return _has_fused_kernel(layer)

@@ -1,0 +1,78 @@
+"""Whether a loss trains what it holds: its gradients reach the right weights, and its targets follow them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+from torch.nn.parameter import is_lazy
+from torchrl.modules import NoisyLinear
+
+from torchrl_devicefix.objectives.slots import Slot, functional_pairs, slots_of
+from torchrl_devicefix.objectives.ties import by_tensor, find_ties
+from torchrl_devicefix.testing.loss_trial import Trial, losses_in
+
+
+def gradient_faults(trial: Trial) -> list[str]:
+    """Run one backward pass. The weights meant to train are those of ``loss.parameters()`` that are not frozen."""
+    losses = losses_in(trial.loss)
+    slots = [slot for prefix, loss in losses for slot in slots_of(loss, prefix) if slot.owned]
+    weights = {id(slot.get()): slot.path for slot in reversed(slots) if isinstance(slot.get(), nn.Parameter)}
+    meant = {id(weight) for weight in trial.loss.parameters() if weight.requires_grad}
+    pairs = [pair for _, loss in losses for pairs in functional_pairs(loss) for pair in pairs]
+    frozen = {id(slot.get()) for slot in slots if not slot.get().requires_grad}
+    frozen |= {id(leaf.get()) for own, leaf in pairs if id(own.get()) in frozen}  # an ensemble's copies of them
+    trial.backward()
+    faults = []
+    for weight in {id(slot.get()): slot.get() for slot in slots if id(slot.get()) in weights}.values():
+        path = weights[id(weight)]
+        if id(weight) in frozen:
+            if weight.requires_grad:
+                faults.append(f"{path} was frozen, and now trains")
+        elif weight.grad is None:
+            if id(weight) in meant:
+                faults.append(f"{path} gets no gradient; freeze it if it is not meant to train")
+        elif id(weight) not in meant:
+            faults.append(f"{path} gets a gradient, but is not among the loss's parameters")
+    return faults
+
+
+def target_faults(trial: Trial) -> list[str]:
+    """Shift every source, and run the updaters until a thousandth of the shift should be left."""
+    trial.update()
+    faults = []
+    for updater in trial.updaters:
+        loss = updater.loss_module
+        prefix = next(prefix for prefix, inner in losses_in(trial.loss) if inner is loss)
+        pairs = list(_sources_and_targets(loss, prefix))
+        tie_of = by_tensor(find_ties(loss))
+        for tie in {tie_of[id(source.get())] for source, _ in pairs}:
+            if tie.tensor.dtype != torch.bool and tie.tensor.layout == torch.strided:
+                tie.tensor.data.add_(1)
+        gaps = [_gap(source, target) for source, target in pairs]
+        for _ in range(math.ceil(math.log(1e-3, updater.eps))):
+            updater.step()
+        faults += [
+            f"{target.path} does not follow {source.path}: it stays {_gap(source, target):.2g} away"
+            for (source, target), gap in zip(pairs, gaps, strict=True)
+            if _gap(source, target) > 0.02 * gap
+        ]
+    return faults
+
+
+def _sources_and_targets(loss: nn.Module, prefix: str) -> Iterator[tuple[Slot, Slot]]:
+    """A target has noise of its own."""
+    pairs = (pair for pairs in functional_pairs(loss) for pair in pairs)
+    noise = {leaf.path for own, leaf in pairs if isinstance(own.owner, NoisyLinear) and own.key[0] in own.owner._buffers}
+    slots = {slot.path.removeprefix(prefix): slot for slot in slots_of(loss, prefix) if slot.registered}
+    for path, source in slots.items():
+        if f"target_{path}" in slots and path.partition(".")[0].endswith("_params"):
+            if path not in noise and not is_lazy(source.get()):
+                yield source, slots[f"target_{path}"]
+
+
+def _gap(source: Slot, target: Slot) -> float:
+    ours, theirs = (slot.get().detach().to_dense().cpu().double() for slot in (source, target))
+    return float((ours - theirs).abs().masked_fill(ours == theirs, 0).nan_to_num(math.inf).sum() / max(ours.numel(), 1))
