@@ -10,7 +10,7 @@ from tensordict.nn import CudaGraphModule, TensorDictModule, TensorDictSequentia
 from torch import nn
 from torchrl import data, envs, modules, objectives
 from torchrl.checkpoint import Checkpoint, GlobalRNGState
-from torchrl.collectors import Collector
+from torchrl.collectors import Collector, MultiSyncCollector
 from torchrl.trainers import Trainer
 
 from torchrl_devicefix.state.streams import process_state_kept
@@ -209,3 +209,29 @@ def test_a_generator_on_the_device_decides_prioritized_samples(slices):
         return buffer.sample(8)["number"].tolist()
 
     assert sample(0) == sample(0) != sample(1)
+
+
+def recurrent_policy():
+    memory = modules.LSTMModule(3, 4, in_key="observation", out_key="features")
+    return TensorDictSequential(memory, TensorDictModule(nn.Linear(4, 1), ["features"], ["action"]))
+
+
+def env_with_memory():
+    primer = recurrent_policy()[0].make_tensordict_primer()
+    return envs.TransformedEnv(envs.GymEnv("Pendulum-v1"), envs.Compose(envs.InitTracker(), primer))
+
+
+@pytest.mark.fixes("collectors.recurrent_weights")
+def test_an_update_reaches_the_lstm_of_a_worker(served):
+    policy = recurrent_policy().cuda()
+    devices = {"policy_device": "cuda:0", "env_device": "cpu", "storing_device": "cpu"}
+    collector = MultiSyncCollector([env_with_memory], policy, frames_per_batch=2, **devices)
+    try:
+        collector.next()
+        for weight in policy[0].parameters():
+            weight.data = torch.zeros_like(weight)  # in new memory, as after cuDNN has moved it
+        collector.update_policy_weights_()
+        batch = collector.next()
+    finally:
+        collector.shutdown()
+    assert torch.allclose(batch["next", "recurrent_state_c"], batch["recurrent_state_c"] / 2)  # all gates are half open

@@ -1,6 +1,8 @@
 """The zoo's losses, with another kind of layer in each of their networks."""
 
 import inspect
+import itertools
+import os
 from unittest import mock
 
 import torch
@@ -52,6 +54,16 @@ _SHARING = {
     "TD3Loss": (zoo.actor, zoo.critic),
 }
 NAMES = [*zoo.BUILDERS, *(f"{name}/{kind}" for name in _SHARING for kind in ("shared", "apart"))]
+
+
+def combinations(kinds, each):
+    """Every loss with ``each`` of the pairs of a layer and a dtype, in turn. ALL_LAYERS=1 gives it all of them."""
+    pairs = list(itertools.product((torch.float32, torch.bfloat16), kinds))
+    count = len(pairs) if os.environ.get("ALL_LAYERS") else each
+    for number, name in enumerate(NAMES):
+        for turn in range(count):
+            dtype, layer = pairs[(number * each + turn) % len(pairs)]
+            yield name, layer, dtype
 
 
 def build(name, layer):

@@ -1,5 +1,9 @@
+import copy
+
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch import nn
 from torchrl.envs import StepCounter, TransformedEnv
 from torchrl.objectives import CrossQLoss, DQNLoss, DreamerActorLoss
@@ -59,3 +63,32 @@ def test_crossq_goes_on_training_its_critic_and_an_owner_is_no_network():
     loss.train()(zoo.batch_for("CrossQLoss"))
     assert loss.qvalue_network.training
     assert not torch.nn.Module.eval(loss).qvalue_network.training
+
+
+def with_frozen_encoder(name):
+    loss = zoo.factory(name)()
+    network = loss.qvalue_network if name == "CrossQLoss" else loss.actor_network
+    encoder = next(layer for layer in network.modules() if isinstance(layer, zoo.Net))
+    return loss, network, encoder.eval()
+
+
+@pytest.mark.parametrize("name", ["DDPGLoss", "SACLoss", "KLPENPPOLoss", "CrossQLoss"])
+@settings(max_examples=5)
+@given(st.lists(st.sampled_from(["train", "eval", "run"]), max_size=4))
+def test_a_layer_that_the_user_keeps_in_eval_mode_stays_there(name, calls):
+    loss, network, encoder = with_frozen_encoder(name)
+    before = [layer.training for layer in network.modules()]
+    for call in [*calls, "train", "run"]:
+        loss(zoo.batch_for(name)) if call == "run" else getattr(loss, call)()
+    assert [layer.training for layer in network.modules()] == before
+    assert network.training and not encoder[0].training
+
+
+def test_either_of_two_losses_or_a_copy_ends_the_pause_of_a_shared_network():
+    actor = zoo.greedy()
+    first, second = (DQNLoss(actor, action_space="one-hot").eval() for _ in range(2))
+    assert copy.deepcopy(first).train().value_network.training and not actor.training
+    second.train()
+    assert all(layer.training for layer in actor.modules())
+    actor.eval()
+    assert not first.train().value_network.training

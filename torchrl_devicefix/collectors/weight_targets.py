@@ -16,12 +16,13 @@ from torchrl.weight_update import MultiProcessWeightSyncScheme, SharedMemWeightS
 from torchrl.weight_update.utils import _resolve_model
 
 from torchrl_devicefix.collectors.weights import as_tensordict, check_shapes, is_per_worker
+from torchrl_devicefix.state.compiled_keys import is_compiled_anywhere, renames
 from torchrl_devicefix.swap import Fix, Upstream, fix
 
 FIX = Fix(
     "collectors.weight_targets",
     "update_policy_weights_ ignores keys that the policy lacks, and also updates workers that were not named.",
-    remedy="It raises, names the keys or the workers, and changes nothing.",
+    remedy="It raises, names the keys or the workers, and changes nothing. Names may differ in what is compiled.",
 )
 _EXTRA_STATE = {"_extra_state", "__extra_state__"}
 
@@ -29,8 +30,13 @@ _EXTRA_STATE = {"_extra_state", "__extra_state__"}
 class BaseCollectorWeightTargets(BaseCollector):
     @fix(FIX)
     def update_policy_weights_(self, upstream: Upstream, policy_or_weights: Any = None, **kwargs: Any) -> None:
+        model_id = kwargs.get("model_id") or "policy"
+        policy_or_weights = _named_for(self, model_id, policy_or_weights)
+        kwargs |= {name: _named_for(self, model_id, kwargs[name]) for name in ("weights", "policy") if name in kwargs}
+        if isinstance(by_model := kwargs.get("weights_dict"), dict):
+            kwargs["weights_dict"] = {name: _named_for(self, name, weights) for name, weights in by_model.items()}
         given = (policy_or_weights, kwargs.get("weights"), kwargs.get("policy"))
-        only = {kwargs.get("model_id") or "policy": next((one for one in given if one is not None), None)}
+        only = {model_id: next((one for one in given if one is not None), None)}
         for model_id, weights in (kwargs.get("weights_dict") or only).items():
             _check(self, model_id, weights, _listed(kwargs.get("worker_ids")))
         upstream(policy_or_weights, **kwargs)
@@ -44,6 +50,22 @@ class _Receiver(WeightStrategy):
         if inplace and isinstance(destination, nn.Module):
             _check_keys(as_tensordict(weights), TensorDict.from_module(destination))
         upstream(destination, weights, inplace)
+
+
+def _named_for(collector: Any, model_id: str, weights: Any) -> Any:
+    """The weights under the model's own names, if the two differ only in what is compiled."""
+    if weights is None:
+        return None
+    if is_per_worker(weights):
+        return {worker: _named_for(collector, model_id, share) for worker, share in weights.items()}
+    targets = _targets(collector, model_id, (collector._weight_sync_schemes or {}).get(model_id))
+    own = next((target for target in targets.values() if target is not None), None)
+    if own is None or not isinstance(given := as_tensordict(weights), TensorDictBase):
+        return weights
+    names = _names(given)
+    if not is_compiled_anywhere((*names, *_names(own))) or not (new := renames(names, _names(own))):
+        return weights
+    return as_tensordict({new.get(name, name): leaf for name, leaf in zip(names, given.values(True, True), strict=True)})
 
 
 def _listed(worker_ids: Any) -> list[Any] | None:

@@ -5,13 +5,17 @@ from __future__ import annotations
 import importlib
 from typing import Any
 
+import torch
 import torchrl.objectives as stock
 from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
+from torch.nn.parameter import is_lazy
 from torchrl.modules import BatchRenorm1d, GRUModule, LSTMModule
 from torchrl.modules.tensordict_module.rnn import GRUBase, LSTMBase
 from torchrl.objectives.value import ValueEstimatorBase
 
+from torchrl_devicefix.objectives.slots import pairs_of
+from torchrl_devicefix.objectives.ties import Tie, has_own_members, restore
 from torchrl_devicefix.swap import Fix, Upstream, fix, fix_function
 
 FIX = Fix(
@@ -32,6 +36,18 @@ def _map_over_members(upstream: Upstream, module: Any, *args: Any, **kwargs: Any
     if any(_has_fused_kernel(layer) or (maps_data and isinstance(layer, LSTMModule | GRUModule)) for layer in layers):
         kwargs["pseudo_vmap"] = True
     return upstream(module, *args, **kwargs)
+
+
+class SeparatesStatistics(stock.LossModule):
+    @fix(FIX)
+    def convert_to_functional(self, upstream: Upstream, module: Any, module_name: str, *args: Any, **kw: Any) -> None:
+        """Listed critics get one view of their shared trunk's statistics, to which vmap cannot write."""
+        upstream(module, module_name, *args, **kw)
+        for own, leaf in pairs_of(self, module_name) if isinstance(module, list | tuple) else ():
+            is_statistic = own.key[0] in own.owner._buffers and _tracks_statistics(own.owner)
+            if is_statistic and not is_lazy(leaf.get()) and not has_own_members(own, leaf):
+                leaf.set(leaf.get().clone(memory_format=torch.contiguous_format))
+                restore(self, [Tie({leaf: leaf.get()})])
 
 
 class _Estimator(ValueEstimatorBase):
@@ -57,6 +73,8 @@ def _has_fused_kernel(layer: nn.Module) -> bool:
 def _cannot_map_data(layer: nn.Module, maps_buffers: bool) -> bool:
     if isinstance(layer, (LSTMModule, GRUModule)):
         return bool(layer.recurrent_mode)  # it then branches on where the episodes start
-    if isinstance(layer, (_NormBase, BatchRenorm1d)):
-        return layer.training and not maps_buffers and layer.running_mean is not None
-    return _has_fused_kernel(layer)
+    return _has_fused_kernel(layer) or (not maps_buffers and _tracks_statistics(layer))
+
+
+def _tracks_statistics(layer: nn.Module) -> bool:
+    return isinstance(layer, (_NormBase, BatchRenorm1d)) and layer.training and layer.running_mean is not None

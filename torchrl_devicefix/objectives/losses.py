@@ -17,6 +17,7 @@ from torchrl_devicefix.objectives import (
     half_targets,
     lazy_critics,
     loading,
+    looping,
     meta,
     modes,
     moving,
@@ -35,6 +36,7 @@ class LossModule(
     meta.LivesOnMeta,
     modes.SwitchesModes,
     applying.PassesFunctionsOn,
+    looping.SeparatesStatistics,
     frozen.KeepsFrozenMembers,
     distributed.SharesAcrossRanks,
 ):

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
+from torchrl import objectives
 from torchrl.modules import NoisyLinear
 
 from torchrl_devicefix.objectives.slots import Slot, functional_pairs, slots_of
@@ -15,8 +16,18 @@ from torchrl_devicefix.objectives.ties import by_tensor, find_ties
 from torchrl_devicefix.testing.loss_trial import Trial, losses_in
 
 
-def gradient_faults(trial: Trial) -> list[str]:
-    """Run one backward pass. The weights meant to train are those of ``loss.parameters()`` that are not frozen."""
+# What torchrl's losses hold without training all of it in `forward`.
+_NOT_ALL_TRAINED = {
+    objectives.DreamerActorLoss: "model_based_env",  # the model loss trains it
+    objectives.DreamerV3ActorLoss: "model_based_env",
+    objectives.DreamerV3ModelLoss: "world_model",  # only the heads that the loss has a term for
+    objectives.WorldModelLoss: "world_model",
+    objectives.TdMpc2Loss: "policy_prior",  # it has an update of its own
+}
+
+
+def gradient_faults(trial: Trial, untrained: Iterable[str] = ()) -> list[str]:
+    """Run one backward pass. Meant to train is each of ``loss.parameters()``, unless it is frozen or ``untrained``."""
     losses = losses_in(trial.loss)
     slots = [slot for prefix, loss in losses for slot in slots_of(loss, prefix) if slot.owned]
     weights = {id(slot.get()): slot.path for slot in reversed(slots) if isinstance(slot.get(), nn.Parameter)}
@@ -24,6 +35,9 @@ def gradient_faults(trial: Trial) -> list[str]:
     pairs = [pair for _, loss in losses for pairs in functional_pairs(loss) for pair in pairs]
     frozen = {id(slot.get()) for slot in slots if not slot.get().requires_grad}
     frozen |= {id(leaf.get()) for own, leaf in pairs if id(own.get()) in frozen}  # an ensemble's copies of them
+    held_out = _under(slots, untrained)
+    known = [at + name for at, loss in losses for kind, name in _NOT_ALL_TRAINED.items() if isinstance(loss, kind)]
+    excused = held_out | {id(slot.get()) for slot in slots if slot.path.startswith(tuple(f"{at}." for at in known))}
     trial.backward()
     faults = []
     for weight in {id(slot.get()): slot.get() for slot in slots if id(slot.get()) in weights}.values():
@@ -32,11 +46,22 @@ def gradient_faults(trial: Trial) -> list[str]:
             if weight.requires_grad:
                 faults.append(f"{path} was frozen, and now trains")
         elif weight.grad is None:
-            if id(weight) in meant:
-                faults.append(f"{path} gets no gradient; freeze it if it is not meant to train")
+            if id(weight) in meant and id(weight) not in excused:
+                faults.append(f"{path} gets no gradient; if it is not meant to train, name it in untrained=")
+        elif id(weight) in held_out:
+            faults.append(f"{path} gets a gradient, but is named in untrained=")
         elif id(weight) not in meant:
             faults.append(f"{path} gets a gradient, but is not among the loss's parameters")
     return faults
+
+
+def _under(slots: list[Slot], paths: Iterable[str]) -> set[int]:
+    found: set[int] = set()
+    for path in paths:
+        if not (inside := {id(slot.get()) for slot in slots if f"{slot.path}.".startswith(f"{path}.")}):
+            raise ValueError(f"untrained names {path!r}, but the loss has no weight at or under that path.")
+        found |= inside
+    return found
 
 
 def target_faults(trial: Trial) -> list[str]:

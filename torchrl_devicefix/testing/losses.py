@@ -42,7 +42,7 @@ _SCENARIOS = {
     "load.rollback": _Scenario(0, lambda new, device: new().update().load(new().to(device))),
     "load.assign": _Scenario(0, lambda new, device: new().update().load(new().to(device), assign=True)),
 }
-_PROPERTIES = {"learn.gradients": gradient_faults, "learn.targets": target_faults}
+_Property = Callable[[Trial], list[str]]
 
 
 def check_loss(
@@ -52,6 +52,7 @@ def check_loss(
     *,
     only: str | Iterable[str] | None = None,
     skip: str | Iterable[str] = (),
+    untrained: str | Iterable[str] = (),
 ) -> None:
     """Check that a loss trains like its all-CPU twin after every move, cast, copy and load.
 
@@ -68,6 +69,7 @@ def check_loss(
         only: Scenarios to run, such as ``"copy.pickle"``, or groups of them: ``"move"``, ``"cast"``, ``"meta"``,
             ``"copy"``, ``"load"`` and ``"learn"``. By default, all.
         skip: Scenarios or groups to leave out.
+        untrained: Attribute paths of weights or networks that the loss holds, but is not meant to train.
 
     Raises:
         ContractError: The message lists what broke in each scenario, by attribute path.
@@ -76,12 +78,20 @@ def check_loss(
         raise TypeError(f"make_loss must be a function that builds a new loss, but got a {type(make_loss).__name__}.")
     if not is_tensor_collection(batch):
         raise TypeError(f"batch must be a tensordict, but got a {type(batch).__name__}.")
-    names = chosen({**_SCENARIOS, **_PROPERTIES}, only, skip)
+    paths = [untrained] if isinstance(untrained, str) else list(untrained)
+    properties: dict[str, _Property] = {
+        "learn.gradients": functools.partial(gradient_faults, untrained=paths),
+        "learn.targets": target_faults,
+    }
+    names = chosen({**_SCENARIOS, **properties}, only, skip)
     second = simulated_device() if device is None else torch.empty(0, device=device).device
     with process_state_kept(second), full_float32(), torch.enable_grad(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         _check_factory(make_loss)
-        failures, cause = _run(names, make_loss, batch, second)
+        failures, cause = _run([name for name in names if name in _SCENARIOS], make_loss, batch, second)
+        for name, find_faults in properties.items():
+            if name in names and (faults := find_faults(Trial(make_loss, batch))):
+                failures.append(report(name, faults))
     if failures:
         raise ContractError(
             f"The loss failed {len(failures)} of {len(names)} scenarios.\n" + "\n".join(failures)
@@ -116,10 +126,6 @@ def _run(
 
     failures, cause = [], None
     for name in names:
-        if name in _PROPERTIES:
-            if problems := _PROPERTIES[name](new()):
-                failures.append(report(name, problems))
-            continue
         expected = twin(_SCENARIOS[name].updates)  # an error here is no fault of a move, and is not caught
         trials.clear()
         try:
