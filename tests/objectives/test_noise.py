@@ -62,8 +62,8 @@ def test_there_is_no_noise_in_eval_mode_on_another_thread_or_after_an_error():
     with layer.register_forward_hook(look):
         assert loss(batch.clone())["loss"] != expected
     assert loss.eval()(batch.clone())["loss"] == expected
-    with pytest.raises(KeyError):
-        loss.train()(batch.exclude("action", "next"))
+    with pytest.raises(RuntimeError, match="shapes"):
+        loss.train()(batch.set("observation", torch.ones(zoo.ROWS, 9)))
     assert set(seen) == {True} and layer.weight is layer.weight_mu
 
 
@@ -91,11 +91,20 @@ def test_a_function_changes_each_weight_once(name, rebinds):
 
 @pytest.mark.fixes("losses.apply")
 def test_a_function_can_freeze_an_ensemble_and_reaches_an_estimators_critic():
-    loss = zoo.factory("TQCLoss")().apply(lambda layer: isinstance(layer, nn.Linear) and layer.requires_grad_(False))
+    def freeze(layer):
+        if isinstance(layer, nn.Linear):
+            layer.requires_grad_(False)
+
+    loss = zoo.factory("TQCLoss")().apply(freeze)
     assert not any(weight.requires_grad for weight in loss.qvalue_network_params.parameters())
     critic, seen = zoo.value(), []
     GAE(gamma=0.9, lmbda=0.9, value_network=critic).apply(seen.append)
     assert Counter(seen[:-1]) == Counter(critic.modules())
+
+
+@pytest.mark.fixes("losses.apply", raises=AttributeError, match="eval")
+def test_a_function_gets_nothing_but_modules():
+    assert not zoo.factory("DQNLoss")().apply(lambda layer: layer.eval()).value_network.training
 
 
 def test_registered_networks_are_visited_as_on_stock():

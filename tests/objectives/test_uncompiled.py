@@ -107,7 +107,9 @@ def test_a_trainer_loads_from_one_that_is_compiled_elsewhere(saved, loading):
     def trainer(place):
         (source, actor), loss = collector(place), sac(place)
         options = {"total_frames": 2, "frame_skip": 1, "optim_steps_per_batch": 1, "progress_bar": False}
-        return Trainer(collector=source, loss_module=loss, optimizer=torch.optim.Adam(loss.parameters()), **options), actor
+        return Trainer(
+            collector=source, loss_module=loss, optimizer=torch.optim.Adam(loss.parameters()), **options
+        ), actor
 
     (source, trained), (fresh, actor) = trainer(saved), trainer(loading)
     fresh.load_state_dict(source.state_dict())

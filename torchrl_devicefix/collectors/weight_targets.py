@@ -65,7 +65,9 @@ def _named_for(collector: Any, model_id: str, weights: Any) -> Any:
     names = _names(given)
     if not is_compiled_anywhere((*names, *_names(own))) or not (new := renames(names, _names(own))):
         return weights
-    return as_tensordict({new.get(name, name): leaf for name, leaf in zip(names, given.values(True, True), strict=True)})
+    return as_tensordict(
+        {new.get(name, name): leaf for name, leaf in zip(names, given.values(True, True), strict=True)}
+    )
 
 
 def _listed(worker_ids: Any) -> list[Any] | None:

@@ -30,8 +30,9 @@ class _PassedOn:
 
     fn: Visit
 
-    def __call__(self, module: nn.Module) -> object:
-        return self.fn(module)
+    def __call__(self, module: object) -> None:
+        if isinstance(module, nn.Module):  # the apply of a TensorDictParams goes over its tensors
+            self.fn(module)
 
 
 def _apply_to_networks(self: Any, upstream: Upstream, fn: Visit) -> Any:

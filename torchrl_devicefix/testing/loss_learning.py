@@ -15,7 +15,6 @@ from torchrl_devicefix.objectives.slots import Slot, functional_pairs, slots_of
 from torchrl_devicefix.objectives.ties import by_tensor, find_ties
 from torchrl_devicefix.testing.loss_trial import Trial, losses_in
 
-
 # What torchrl's losses hold without training all of it in `forward`.
 _NOT_ALL_TRAINED = {
     objectives.DreamerActorLoss: "model_based_env",  # the model loss trains it
@@ -90,7 +89,9 @@ def target_faults(trial: Trial) -> list[str]:
 def _sources_and_targets(loss: nn.Module, prefix: str) -> Iterator[tuple[Slot, Slot]]:
     """A target has noise of its own."""
     pairs = (pair for pairs in functional_pairs(loss) for pair in pairs)
-    noise = {leaf.path for own, leaf in pairs if isinstance(own.owner, NoisyLinear) and own.key[0] in own.owner._buffers}
+    noise = {
+        leaf.path for own, leaf in pairs if isinstance(own.owner, NoisyLinear) and own.key[0] in own.owner._buffers
+    }
     slots = {slot.path.removeprefix(prefix): slot for slot in slots_of(loss, prefix) if slot.registered}
     for path, source in slots.items():
         if f"target_{path}" in slots and path.partition(".")[0].endswith("_params"):

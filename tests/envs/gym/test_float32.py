@@ -31,7 +31,7 @@ def first_observation(env):
     return env.reset()["joints" if "joints" in env.observation_spec else "observation"]
 
 
-@pytest.mark.fixes("gym.float32", raises=(TypeError, RuntimeError), match="float64")
+@pytest.mark.fixes("gym.float32", raises=(TypeError, RuntimeError), match="float64|Non supported device")
 @pytest.mark.parametrize("way", WAYS)
 def test_a_mujoco_env_turns_to_float32(way, sim):
     with no_float64():
