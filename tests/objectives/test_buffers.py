@@ -10,7 +10,6 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
-from torchrl.modules import NoisyLinear, reset_noise
 from torchrl.objectives import DDPGLoss, DQNLoss, HardUpdate, SACLoss, SoftUpdate, TargetNetUpdater
 from torchrl.objectives.value import TD0Estimator
 
@@ -93,7 +92,7 @@ class Bounds(nn.Module):
 
 
 @pytest.mark.parametrize("kind", UPDATERS)
-@pytest.mark.parametrize("name", ["constants and noise", "shared trunk"])
+@pytest.mark.parametrize("name", ["constants", "shared trunk"])
 def test_a_run_without_statistics_is_as_on_stock(kind, name):
     def run():
         torch.manual_seed(0)
@@ -101,13 +100,12 @@ def test_a_run_without_statistics_is_as_on_stock(kind, name):
             trunk = zoo.Module(nn.Linear(zoo.OBS, zoo.OBS), ["observation"], ["hidden"])
             actor = zoo.head(nn.Linear(zoo.OBS, zoo.ACT), [], ["action"], trunk)
             critic = zoo.head(nn.Bilinear(zoo.OBS, zoo.ACT, 1), ["action"], ["state_action_value"], trunk)
-            loss = DDPGLoss(actor, critic, separate_losses=True)
+            loss = DDPGLoss(actor, critic)
         else:
-            loss = dqn(Bounds(), NoisyLinear(zoo.OBS, zoo.OBS))
+            loss = dqn(Bounds())
         updater, optimizer = UPDATERS[kind][0](loss), torch.optim.Adam(loss.parameters(), 0.1)
         for _ in range(3):
             update(loss, optimizer, updater)
-            loss.value_network.apply(reset_noise)
         return tensors(loss)
 
     with stock_torchrl():

@@ -44,6 +44,14 @@ def test_a_target_may_have_a_sparse_buffer():
     assert loss.target_value_network_params["module", "0", "module", "0", "edges"].sum() == 4
 
 
+def test_a_module_in_no_loss_looks_at_none(monkeypatch):
+    loss, bystander = dqn(layer := Reassigns(zoo.OBS)), nn.BatchNorm1d(2)
+    assert list(registry.losses_over(layer)) == [loss]
+    monkeypatch.setattr(registry, "living", None)  # any look at the losses would raise
+    bystander.running_mean = torch.ones(2)
+    assert not list(registry.losses_over(bystander))
+
+
 def test_a_loss_may_be_built_while_another_module_reassigns_a_buffer():
     """As by another thread."""
     losses = [dqn(layer := Reassigns(zoo.OBS)), dqn(layer)]

@@ -12,7 +12,7 @@ from torchrl_devicefix.testing.loss_trial import Trial
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 KINDS = ["batch norm", "noisy", "recurrent", "lazy", "frozen"]
-# torchrl raises for a lazy layer that has not run in an ensemble, in a trunk kept apart, or in what it freezes or copies.
+# torchrl raises for an unshaped lazy layer in an ensemble, in a trunk kept apart, or in what it freezes or copies.
 ENSEMBLES = ("CQL", "CrossQ", "DiscreteIQL", "DiscreteSAC", "DoubleREDQ", "FQL", "IQL", "REDQ", "SAC", "TD3", "TQC")
 ENSEMBLES += ("TransitiveQ",)
 NEED_SHAPES = (*ENSEMBLES, "A2CLoss/vtrace", "ClipPPO", "DreamerActor", "DreamerV3Actor", "DreamerV3Loss", "RND")

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torchrl.modules import NoisyLinear, reset_noise
-from torchrl.objectives import DQNLoss, PPOLoss
+from torchrl.objectives import DQNLoss, PPOLoss, SoftUpdate
 from torchrl.objectives.value import GAE
 
 from tests.objectives import layers, zoo
@@ -38,6 +38,14 @@ def test_a_reset_of_the_network_gives_members_and_targets_draws_of_their_own():
     nn.ModuleList([loss.actor_network, loss.qvalue_network]).apply(reset_noise)
     draws = [draw.sum().item() for draw in before + noises(loss)]
     assert len(set(draws[len(before) :]) - set(draws[: len(before)])) == len(before)
+
+
+def test_an_update_leaves_the_noise_of_a_target_alone():
+    loss = layers.build("DQNLoss", "noisy")
+    updater = SoftUpdate(loss, tau=0.5)
+    before = noises(loss.apply(reset_noise))
+    updater.step()
+    assert all(map(torch.equal, before, noises(loss)))
 
 
 def test_noise_may_be_reset_before_the_backward_pass():

@@ -7,6 +7,7 @@ import pytest
 import torch
 from tensordict import TensorDict
 from tensordict.nn import TensorDictModule, TensorDictParams
+from torch import nn
 from torchrl.objectives import DQNLoss, LossModule
 from torchrl.objectives.utils import _vmap_func
 
@@ -141,3 +142,51 @@ def test_bad_arguments_are_explained(accelerator):
     ]:
         with pytest.raises(error, match=message):
             check_loss(*args, accelerator, **kwargs)
+
+
+class Distils(LossModule):
+    """``fault`` chooses what it does wrong."""
+
+    student: nn.Module
+    student_params: object
+    target_student_params: object
+
+    def __init__(self, fault=None):
+        super().__init__()
+        self.fault, self.teacher = fault, nn.Linear(zoo.OBS, 1)
+        self.convert_to_functional(zoo.value(), "student", create_target_params=True)
+        vars(self)["borrowed"] = nn.Linear(zoo.OBS, 1)
+
+    def forward(self, batch):
+        with torch.set_grad_enabled(self.fault == "leaks"):
+            goal = self.teacher(batch["observation"]) + self.borrowed(batch["observation"])
+        guess = self.student(batch)["state_value"]
+        return TensorDict(loss=(guess - goal).square().mean())
+
+
+def learning_of(fault, **options):
+    check_loss(lambda: Distils(fault), zoo.batch_for("DQNLoss"), only="learn", **options)
+
+
+def test_a_weight_without_a_gradient_is_named_unless_it_is_untrained():
+    with pytest.raises(ContractError, match=r"(?s)learn.gradients.*teacher.weight gets no gradient"):
+        learning_of(None)
+    learning_of(None, untrained="teacher")
+    with pytest.raises(ValueError, match="'teach'"):
+        learning_of(None, untrained=["teach"])
+
+
+def test_a_gradient_that_leaks_is_named():
+    with pytest.raises(ContractError, match=r"teacher.bias gets a gradient, but is named") as caught:
+        learning_of("leaks", untrained="teacher")
+    assert "borrowed.weight gets a gradient, but is not among" in str(caught.value)
+
+
+def test_a_target_that_does_not_follow_is_named():
+    def make_loss():
+        loss = Distils()
+        loss.student_params["module", "0", "bias"].data.fill_(torch.inf)  # no mean of two infinities is a number
+        return loss
+
+    with pytest.raises(ContractError, match=r"target_student_params.module.0.bias does not follow"):
+        check_loss(make_loss, zoo.batch_for("DQNLoss"), only="learn.targets")

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from tensordict import TensorDictBase
 from torchrl.data import TensorSpec
 from torchrl.envs import EnvBase
 
-from torchrl_devicefix.swap import Fix, Upstream, fix
+from torchrl_devicefix.swap import Fix, Upstream, fix, fix_function
 
 FIX = Fix(
     "envs.autocast",
@@ -19,15 +19,14 @@ FIX = Fix(
 _HALF = (torch.bfloat16, torch.float16)
 
 
-class _Env(EnvBase):
-    @fix(FIX)
-    def step(self, upstream: Upstream, tensordict: TensorDictBase) -> TensorDictBase:
-        if torch._C._is_any_autocast_enabled():  # the policy may be on another device than the env
-            for key in self.action_keys:
-                action = tensordict.get(key, None)
-                if (widened := _in_dtype_of(self.full_action_spec[key], action)) is not action:
-                    tensordict.set(key, widened)
-        return upstream(tensordict)
+@fix_function(FIX, "step", cast(Any, EnvBase))
+def _step(env: EnvBase, upstream: Upstream, tensordict: TensorDictBase) -> TensorDictBase:
+    if torch._C._is_any_autocast_enabled():  # the policy may be on another device than the env
+        for key in env.action_keys:
+            action = tensordict.get(key, None)
+            if (widened := _in_dtype_of(env.full_action_spec[key], action)) is not action:
+                tensordict.set(key, widened)
+    return upstream(tensordict)
 
 
 class _Spec(TensorSpec):

@@ -11,11 +11,10 @@ from typing import Any
 
 import torch
 import torchrl.objectives as stock
-from torch import nn
 
 from torchrl_devicefix.objectives.lazy import fill_waiting_targets
 from torchrl_devicefix.objectives.target_buffers import CARRIED
-from torchrl_devicefix.objectives.target_leaves import recall, remember, selected_keys, tensors_at
+from torchrl_devicefix.objectives.target_leaves import LAZY, recall, remember, selected_keys, tensors_at
 from torchrl_devicefix.state import envelope
 from torchrl_devicefix.state.compiled_keys import plain_name
 from torchrl_devicefix.swap import Fix, Upstream, fix
@@ -33,13 +32,16 @@ _HALF = (torch.bfloat16, torch.float16)
 class MixesInFloat32(stock.SoftUpdate):
     @fix(FIX)
     def step(self: Any, upstream: Upstream) -> None:
-        halves = _half_targets(self)
+        if not (halves := _half_targets(self)):
+            return upstream()
         sums = [_sum_for(self.loss_module, path, target) for path, _, target in halves]
         upstream()
-        for total, (_, source, target) in zip(sums, halves, strict=True):
-            goal = source.detach().float()
-            mixed = total.lerp(goal, 1 - self.eps)
-            target.data.copy_(total.copy_(torch.where(mixed.isnan(), goal, mixed)))  # infinite masks have no mean
+        with torch.no_grad():
+            torch._foreach_lerp_(sums, [source.float() for _, source, _ in halves], 1 - self.eps)
+            for total, (_, source, target) in zip(sums, halves, strict=True):
+                if not source.requires_grad:  # it may be a mask, and infinities have no mean
+                    total.copy_(torch.where(total.isnan(), source, total))
+                target.data.copy_(total)
 
     @fix(FIX)
     def state_dict(self: Any, upstream: Upstream) -> dict[str, Any]:
@@ -72,7 +74,7 @@ class KeepsPreciseTargets(stock.LossModule):
             _load_sums(self, envelope.note(metadata, _METADATA_KEY).get("targets", {}))
 
     @fix(FIX)
-    def _apply(self, upstream: Upstream, *args: Any, **kwargs: Any) -> Any:
+    def _apply(self: Any, upstream: Upstream, *args: Any, **kwargs: Any) -> Any:
         result = upstream(*args, **kwargs)
         if sums := vars(self).pop(_SUMS, None):
             targets = {plain_name(path): target for path, target in self.named_buffers(remove_duplicate=False)}
@@ -96,7 +98,7 @@ def _half_targets(updater: Any) -> list[tuple[str, torch.Tensor, torch.Tensor]]:
     halves = []
     for name, key in (*selected_keys(updater), *getattr(updater, CARRIED, ())):
         source, target = tensors_at(updater.loss_module, name, key)
-        has_values = not isinstance(source, nn.parameter.UninitializedTensorMixin) and not source.is_meta
+        has_values = not isinstance(source, LAZY) and not source.is_meta
         if target.dtype in _HALF and has_values and source.layout == torch.strided and source.shape == target.shape:
             halves.append((plain_name(".".join((f"target_{name}", *key))), source, target))
     if is_eager:

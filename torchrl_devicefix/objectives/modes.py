@@ -1,4 +1,4 @@
-"""``eval`` reaches the networks that a loss or a value estimator keeps out of torch's sight, and ``train`` undoes it."""
+"""``eval`` reaches the networks that a loss or a value estimator hides from torch, and ``train`` undoes it."""
 
 from __future__ import annotations
 

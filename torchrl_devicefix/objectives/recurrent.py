@@ -23,7 +23,7 @@ FIX = Fix(
 # No hook of torch's runs before the move, and the layer need not be inside one of torchrl's modules.
 @fix_function(FIX, "flatten_parameters", nn.RNNBase)  # type: ignore[arg-type]
 def _flatten_parameters(layer: nn.RNNBase, upstream: Upstream) -> None:
-    if not any(map(_has_other_users, layer._flat_weights)) or not losses_over(layer):
+    if not any(map(_has_other_users, layer._flat_weights)) or next(losses_over(layer), None) is None:
         upstream()
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, cast
 
 from torch import nn
@@ -80,10 +80,12 @@ def may_be_in_a_loss(module: nn.Module) -> bool:
     return _index.is_stale or id(module) in _index.losses
 
 
-def losses_over(module: nn.Module) -> list[nn.Module]:
+def losses_over(module: nn.Module) -> Iterator[nn.Module]:
     with _index.lock:
         if _index.is_stale:
             _index.refresh()
-        candidates = (reference() for reference in _index.losses.get(id(module), ()))
+        candidates = _index.losses.get(id(module), ())
+    for reference in candidates:
         # The id may be that of a module that has died since.
-        return [loss for loss in candidates if loss is not None and id(module) in _losses[loss][1]]
+        if (loss := reference()) is not None and id(module) in _losses[loss][1]:
+            yield loss

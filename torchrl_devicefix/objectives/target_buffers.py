@@ -12,7 +12,7 @@ from torch.nn.modules.batchnorm import _NormBase
 from torchrl.modules import BatchRenorm1d, NoisyLinear
 
 from torchrl_devicefix.objectives.slots import functional_pairs, slots_of
-from torchrl_devicefix.objectives.target_leaves import Key, recall, remember, selected_keys, tensors_at
+from torchrl_devicefix.objectives.target_leaves import LAZY, Key, recall, remember, selected_keys, tensors_at
 from torchrl_devicefix.objectives.ties import Tie, restore
 from torchrl_devicefix.swap import Fix, StandIn, Upstream, fix
 
@@ -50,12 +50,13 @@ def _note_keys(updater: Any) -> None:
     """The loss holds a shared trunk's weights as plain tensors too, so only the network tells what is a buffer."""
     loss = updater.loss_module
     own_slots = {leaf.path: own for pairs in functional_pairs(loss) for own, leaf in pairs}
-    carried, statistics = [], []
+    selected, carried, statistics = set(selected_keys(updater)), [], []
     for name in updater._source_names:
         for slot in slots_of(getattr(loss, name), f"{name}."):
             own = own_slots.get(slot.path, slot)
             if isinstance(own.get(), nn.Parameter):
-                if not (slot.get() if isinstance(slot.get(), nn.Parameter) else own.get()).requires_grad:
+                is_trained_elsewhere = own.get().requires_grad and not isinstance(slot.get(), nn.Parameter)
+                if (name, slot.key) not in selected and not is_trained_elsewhere:
                     carried.append((name, slot.key))
             elif not isinstance(own.owner, NoisyLinear):  # its buffers are a random draw, and a mean of draws is none
                 carried.append((name, slot.key))
@@ -100,7 +101,7 @@ def _carry_each(updater: Any, keys: Any) -> None:
 def _carry(updater: Any, name: str, key: tuple[str, ...]) -> None:
     loss = updater.loss_module
     source, target = tensors_at(loss, name, key)
-    if isinstance(source, nn.parameter.UninitializedTensorMixin):  # torch.compile cannot trace is_lazy
+    if isinstance(source, LAZY):
         return
     if source.shape != target.shape or source.dtype != target.dtype:  # the network has reassigned it
         slot = next(slot for slot in slots_of(getattr(loss, f"target_{name}")) if slot.key == key)

@@ -5,7 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch import nn
 
+LAZY = (nn.UninitializedParameter, nn.UninitializedBuffer)  # torch.compile cannot trace is_lazy
 # The name of a network's parameters in the loss, and the nested key of a tensor in them.
 Key = tuple[str, tuple[str, ...]]
 

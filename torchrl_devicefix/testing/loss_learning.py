@@ -94,9 +94,9 @@ def _sources_and_targets(loss: nn.Module, prefix: str) -> Iterator[tuple[Slot, S
     }
     slots = {slot.path.removeprefix(prefix): slot for slot in slots_of(loss, prefix) if slot.registered}
     for path, source in slots.items():
-        if f"target_{path}" in slots and path.partition(".")[0].endswith("_params"):
-            if path not in noise and not is_lazy(source.get()):
-                yield source, slots[f"target_{path}"]
+        has_target = f"target_{path}" in slots and path.partition(".")[0].endswith("_params")
+        if has_target and path not in noise and not is_lazy(source.get()):
+            yield source, slots[f"target_{path}"]
 
 
 def _gap(source: Slot, target: Slot) -> float:
