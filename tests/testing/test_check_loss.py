@@ -185,8 +185,9 @@ def test_a_gradient_that_leaks_is_named():
 def test_a_target_that_does_not_follow_is_named():
     def make_loss():
         loss = Distils()
-        loss.student_params["module", "0", "bias"].data.fill_(torch.inf)  # no mean of two infinities is a number
+        targets = loss.target_student_params["module", "0"]
+        targets["bias"].data = targets["weight"].data[0, :1]  # two targets in one place cannot both arrive
         return loss
 
-    with pytest.raises(ContractError, match=r"target_student_params.module.0.bias does not follow"):
+    with pytest.raises(ContractError, match=r"target_student_params.module.0.(weight|bias) does not follow"):
         check_loss(make_loss, zoo.batch_for("DQNLoss"), only="learn.targets")

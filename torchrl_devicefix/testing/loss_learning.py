@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Iterable, Iterator
 
 import torch
@@ -75,13 +76,13 @@ def target_faults(trial: Trial) -> list[str]:
         for tie in {tie_of[id(source.get())] for source, _ in pairs}:
             if tie.tensor.dtype != torch.bool and tie.tensor.layout == torch.strided:
                 tie.tensor.data.add_(1)
-        gaps = [_gap(source, target) for source, target in pairs]
+        allowed = [0.02 * min(_gap(source, target), sys.float_info.max) for source, target in pairs]
         for _ in range(math.ceil(math.log(1e-3, updater.eps))):
             updater.step()
         faults += [
             f"{target.path} does not follow {source.path}: it stays {_gap(source, target):.2g} away"
-            for (source, target), gap in zip(pairs, gaps, strict=True)
-            if _gap(source, target) > 0.02 * gap
+            for (source, target), most in zip(pairs, allowed, strict=True)
+            if _gap(source, target) > most
         ]
     return faults
 
@@ -101,4 +102,6 @@ def _sources_and_targets(loss: nn.Module, prefix: str) -> Iterator[tuple[Slot, S
 
 def _gap(source: Slot, target: Slot) -> float:
     ours, theirs = (slot.get().detach().to_dense().cpu().double() for slot in (source, target))
-    return float((ours - theirs).abs().masked_fill(ours == theirs, 0).nan_to_num(math.inf).sum() / max(ours.numel(), 1))
+    is_same = torch.isclose(ours, theirs, rtol=0, atol=0, equal_nan=True)
+    gaps = (ours - theirs).abs().masked_fill(is_same, 0).nan_to_num(math.inf, math.inf)
+    return float(gaps.sum() / max(gaps.numel(), 1))
