@@ -117,3 +117,11 @@ def test_every_member_of_an_ensemble_has_the_pretrained_encoder():
     for params in (loss.qvalue_network_params, loss.target_qvalue_network_params):
         members = params["module", "0", "module", "weight"]
         assert (members == encoder.module.weight).all() and not members.requires_grad
+
+
+def test_an_ensemble_of_multi_agent_critics_keeps_a_frozen_weight_too():
+    team = zoo.team_net(1, share=False)
+    frozen = team.params["0", "bias"].requires_grad_(False)
+    loss = SACLoss(zoo.policy(), zoo.Module(team, ["observation"], ["state_action_value"])).apply(modules.reset_noise)
+    members = loss.qvalue_network_params["module", "params", "0"]
+    assert (members["bias"] == frozen).all() and not members["bias"].requires_grad and members["weight"].requires_grad

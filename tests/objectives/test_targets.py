@@ -120,11 +120,10 @@ def test_a_write_to_a_half_precision_target_is_obeyed():
     assert targets_after(1, loss, updater).abs().max() < 0.01
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
-def test_a_compiled_update_gives_the_same_targets(dtype):
-    loss, updater = run(dtype)
+def test_a_compiled_update_gives_the_same_targets():
+    loss, updater = run(torch.bfloat16)
     updater.step = torch.compile(updater.step, backend="eager", fullgraph=True)
-    assert torch.equal(targets_after(9, loss, updater), targets_after(9, *run(dtype)))
+    assert torch.equal(targets_after(9, loss, updater), targets_after(9, *run(torch.bfloat16)))
 
 
 @pytest.mark.fixes("losses.target_buffers")

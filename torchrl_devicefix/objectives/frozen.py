@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import torchrl.objectives as stock
+from tensordict import TensorDict
 from torch import nn
 from torch.nn.parameter import is_lazy
 from torchrl.objectives import utils
@@ -27,12 +28,13 @@ class KeepsFrozenMembers(stock.LossModule):
         networks = module if isinstance(module, list | tuple) else [module]
         if all(weight.requires_grad for weight in networks[0].parameters()):
             return
+        given = [TensorDict.from_module(network) for network in networks]
         targets = self._modules.get(f"target_{module_name}_params")
         for own, leaf in pairs_of(self, module_name):
             members = leaf.get()
             if members is own.get() or not isinstance(members, nn.Parameter) or is_lazy(members):
                 continue
-            originals = [network.get_parameter(".".join(leaf.key)) for network in networks]
+            originals = [weights.get(leaf.key) for weights in given]
             if not any(weight.requires_grad for weight in originals):
                 members.requires_grad_(False).data.copy_(torch.stack(originals))
                 if targets is not None:
