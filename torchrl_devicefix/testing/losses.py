@@ -16,6 +16,7 @@ from torchrl_devicefix.objectives.lazy import has_lazy_tensors
 from torchrl_devicefix.state.streams import process_state_kept
 from torchrl_devicefix.testing import simulated_device
 from torchrl_devicefix.testing.contract import ContractError
+from torchrl_devicefix.testing.loss_learning import gradient_faults, target_faults
 from torchrl_devicefix.testing.loss_trial import Outcome, Trial
 from torchrl_devicefix.testing.scenarios import chosen, describe, report
 
@@ -41,6 +42,7 @@ _SCENARIOS = {
     "load.rollback": _Scenario(0, lambda new, device: new().update().load(new().to(device))),
     "load.assign": _Scenario(0, lambda new, device: new().update().load(new().to(device), assign=True)),
 }
+_Property = Callable[[Trial], list[str]]
 
 
 def check_loss(
@@ -50,19 +52,24 @@ def check_loss(
     *,
     only: str | Iterable[str] | None = None,
     skip: str | Iterable[str] = (),
+    untrained: str | Iterable[str] = (),
 ) -> None:
     """Check that a loss trains like its all-CPU twin after every move, cast, copy and load.
 
     Each scenario ends with a forward pass, a backward pass, an optimizer step, a target update and a second forward
     pass. The outputs, the weights, their devices and the ties between them are then compared with the twin's.
 
+    Two more scenarios need no twin. In ``"learn.gradients"``, each of ``loss.parameters()`` that is not frozen must get
+    a gradient, and no other weight may. In ``"learn.targets"``, each tensor of a target must converge to its source.
+
     Args:
         make_loss: Builds the loss and its networks afresh, on the CPU in float32. It is called under a fixed seed.
         batch: An input for the loss, on the CPU. It is not changed.
         device: The second device. By default, the simulated one.
         only: Scenarios to run, such as ``"copy.pickle"``, or groups of them: ``"move"``, ``"cast"``, ``"meta"``,
-            ``"copy"`` and ``"load"``. By default, all.
+            ``"copy"``, ``"load"`` and ``"learn"``. By default, all.
         skip: Scenarios or groups to leave out.
+        untrained: Attribute paths of weights or networks that the loss holds, but is not meant to train.
 
     Raises:
         ContractError: The message lists what broke in each scenario, by attribute path.
@@ -71,12 +78,20 @@ def check_loss(
         raise TypeError(f"make_loss must be a function that builds a new loss, but got a {type(make_loss).__name__}.")
     if not is_tensor_collection(batch):
         raise TypeError(f"batch must be a tensordict, but got a {type(batch).__name__}.")
-    names = chosen(_SCENARIOS, only, skip)
+    paths = [untrained] if isinstance(untrained, str) else list(untrained)
+    properties: dict[str, _Property] = {
+        "learn.gradients": functools.partial(gradient_faults, untrained=paths),
+        "learn.targets": target_faults,
+    }
+    names = chosen({**_SCENARIOS, **properties}, only, skip)
     second = simulated_device() if device is None else torch.empty(0, device=device).device
     with process_state_kept(second), full_float32(), torch.enable_grad(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         _check_factory(make_loss)
-        failures, cause = _run(names, make_loss, batch, second)
+        failures, cause = _run([name for name in names if name in _SCENARIOS], make_loss, batch, second)
+        for name, find_faults in properties.items():
+            if name in names and (faults := find_faults(Trial(make_loss, batch))):
+                failures.append(report(name, faults))
     if failures:
         raise ContractError(
             f"The loss failed {len(failures)} of {len(names)} scenarios.\n" + "\n".join(failures)
