@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,8 @@ from torchrl.checkpoint import Checkpoint, StateDictCheckpointAdapter, _checkpoi
 
 from torchrl_devicefix.devices.backends import named, usable
 from torchrl_devicefix.state.checkpoints import prepare_load
-from torchrl_devicefix.state.transaction import transaction
+from torchrl_devicefix.state.reading import read_whole
+from torchrl_devicefix.state.streams import loading_a_whole_run
 from torchrl_devicefix.swap import Fix, Upstream, fix, fix_function
 
 FIX = Fix(
@@ -23,11 +25,25 @@ FIX = Fix(
 class _Loading(Checkpoint):
     @fix(FIX)
     def load(self, upstream: Upstream, path: str | Path, **options: Any) -> Any:
-        if (options.get("strict") or self.strict) != "error":  # the caller wants whatever can be loaded
-            return upstream(path, **options)
-        with transaction():
-            prepare_load(self, path, self._selection(options.get("components")))
-            return upstream(path, **options)
+        names = self._selection(options.get("components"))
+
+        def load(source: Path) -> Any:
+            if (options.get("strict") or self.strict) == "error":  # else the caller wants whatever can be loaded
+                prepare_load(self, source, names)
+            return upstream(source, **options)
+
+        with loading_a_whole_run():
+            return read_whole(self._local_path(path), load, _of_components(names))
+
+    @fix(FIX)
+    def read_component(cls, upstream: Upstream, path: str | Path, name: str, **options: Any) -> Any:
+        return read_whole(cls._local_path(path), lambda at: upstream(at, name, **options), _of_components([name]))
+
+
+def _of_components(names: Iterable[str]) -> Callable[[Path], bool]:
+    """Tells the entries of a checkpoint that a load of these components reads. Their folders begin with a number."""
+    folders = {Checkpoint._component_dir(0, name).partition("-")[2] for name in names}
+    return lambda entry: len(entry.parts) < 2 or entry.parts[1].partition("-")[2] in folders
 
 
 class _TorchPayload(StateDictCheckpointAdapter):

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import pickle
+import socket
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -33,7 +34,12 @@ _ROLL_CALL = "_devicefix_store"  # on the collector, only while it launches its 
 
 def _open_store(host: str) -> distributed.TCPStore:
     """Where workers report. A worker that stopped would otherwise leave the driver waiting for it for ever."""
-    return distributed.TCPStore(host, 0, is_master=True, wait_for_workers=False)
+    # Left to itself, the store listens on every interface, whatever host it is given.
+    addresses = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)
+    family, *_, address = min(addresses, key=lambda found: found[0] != socket.AF_INET)
+    listener = socket.create_server(address, family=family)
+    port = listener.getsockname()[1]
+    return distributed.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
 
 
 def _answer(store: distributed.TCPStore, rank: int, given_up: Callable[[], str]) -> str:

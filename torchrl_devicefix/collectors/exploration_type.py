@@ -5,7 +5,6 @@ This changes tensordict, since collectors, losses, evaluations and scripts all s
 
 from __future__ import annotations
 
-import os
 import threading
 from typing import Any
 
@@ -13,7 +12,7 @@ from tensordict.nn.probabilistic import _interaction_type, set_interaction_type
 from tensordict.utils import _UNSET_MODE
 from torch.compiler import is_compiling
 
-from torchrl_devicefix.swap import Fix
+from torchrl_devicefix.swap import Fix, after_fork
 from torchrl_devicefix.swap.overrides import Override, overrides_of, stock_attribute
 
 FIX = Fix(
@@ -50,7 +49,7 @@ class _Private(threading.local):
 
 
 _shown, _private = _Shown(), _Private()
-os.register_at_fork(after_in_child=_shown.new_lock)
+after_fork(_shown.new_lock)
 _stock_enter, _stock_exit = (stock_attribute(set_interaction_type, name) for name in ("__enter__", "__exit__"))
 
 

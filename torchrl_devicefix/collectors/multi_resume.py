@@ -76,6 +76,11 @@ class MultiCollectorResume(MultiCollector):
             # Last, as the workers may share the policy's tensors and have saved older values.
             load_parts(_parts(self, with_episodes=all(exact for exact, _ in outcomes)), record)
             setattr(self, IS_ANOTHER_RUN, all(another for _, another in outcomes))
+            if record and not isinstance(self, MultiSyncCollector):
+                resume_warning.warn(
+                    "An asynchronous collector does not resume exactly: the batches that were on their way at the save "
+                    "are skipped, and workers deliver in any order. Use a MultiSyncCollector for that."
+                )
             on_success(restart_workers, self, False)
 
     @fix(FIX)

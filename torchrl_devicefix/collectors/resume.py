@@ -19,9 +19,9 @@ from torchrl_devicefix.state.env_snapshot import obstacles, restore_env, snapsho
 from torchrl_devicefix.state.host_copies import copy_state
 from torchrl_devicefix.state.seeds import IS_ANOTHER_RUN
 from torchrl_devicefix.state.stateful import YES, guard, guard_attributes, load_parts, save_parts
-from torchrl_devicefix.state.streams import bookmark
-from torchrl_devicefix.state.transaction import held_to_the_end, on_failure, transaction
-from torchrl_devicefix.swap import Fix, Upstream, adds, fix
+from torchrl_devicefix.state.streams import bookmark, note_seeding, note_setting
+from torchrl_devicefix.state.transaction import held_to_the_end, on_failure, on_success, transaction
+from torchrl_devicefix.swap import Fix, Upstream, adds, changed_results, fix, fix_function
 from torchrl_devicefix.swap.steering import shadowed
 from torchrl_devicefix.workers.interruption import between_batches, collecting_thread
 from torchrl_devicefix.workers.nesting import layers
@@ -38,6 +38,9 @@ _AT_CLOSE = "_env_state_at_close"
 _IN_A_BATCH = "_is_within_a_batch"  # also after one that an error or Ctrl-C has cut short
 _WITHIN_A_BATCH = "the collector was saved in the middle of a batch, or after its last step. Save between two batches."
 _STARTED = "the collector was saved while start() ran. Save after async_shutdown()."
+
+fix_function(FIX, "_manual_seed_impl", torch.random)(note_seeding)
+fix_function(FIX, "set_rng_state", torch, torch.random)(note_setting)
 
 
 class CollectorResume(Collector):
@@ -196,6 +199,7 @@ def _load(
     own[IS_ANOTHER_RUN] = outcome.another_run
     if snapshot is not None and not outcome.another_run:  # also in a new episode, or the policy's noise would repeat
         load_parts(run_state.stream_parts(collector), record)
+        on_success(changed_results, FIX)
     if exact:
         load_parts(run_state.episode_parts(collector), record)
     else:  # a collector that has not stepped is at a clean episode's start, unless the load has touched its env

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 
 from torchrl_devicefix.devices.backends import CPU, devices_named, started_devices
-from torchrl_devicefix.state import streams
+from torchrl_devicefix.state import resume_warning, streams
 from torchrl_devicefix.state.encoding import decode_tensordict, encode_tensordict
 from torchrl_devicefix.state.host_copies import copy_state
 from torchrl_devicefix.state.pending_trajectories import PendingTrajectories
 from torchrl_devicefix.state.stateful import Stateful, guard, guard_attributes, guard_contents
-from torchrl_devicefix.state.transaction import on_failure
+from torchrl_devicefix.state.transaction import on_failure, on_success
 
 DEFERRED_STREAMS = "_streams_after_load"
 
@@ -65,20 +65,34 @@ class Carrier:
 
 @dataclass
 class Streams:
-    """The process's random streams. They are set when collecting starts, since until then they are the script's."""
+    """The process's random streams. A Checkpoint sets them. Other loads leave them alone until collecting starts."""
 
     collector: Any
 
     def state_dict(self) -> Mapping[str, Any]:
-        due = streams.still_due(vars(self.collector).get(DEFERRED_STREAMS))
+        due, _ = streams.still_due(vars(self.collector).get(DEFERRED_STREAMS))
         return {**streams.read_streams(self._devices(), with_python=True), **due}
 
     def load_state_dict(self, states: Mapping[str, Any]) -> None:
-        vars(self.collector)[DEFERRED_STREAMS] = streams.deferred(states)
+        if getattr(self.collector, "worker_idx", None) is None and streams.belong_to_this_load(states):
+            on_success(self._set, states)  # last, since loading another component may draw
+        else:
+            vars(self.collector)[DEFERRED_STREAMS] = streams.deferred(states)
 
     def take_effect(self) -> None:
-        if due := streams.still_due(vars(self.collector).pop(DEFERRED_STREAMS, None)):
-            streams.set_streams(due, {*self._devices(), *devices_named(due)})
+        due, used = streams.still_due(vars(self.collector).pop(DEFERRED_STREAMS, None))
+        self._set(due)
+        if used:
+            names = ", ".join({"python": "Python's", "numpy": "NumPy's"}.get(own, f"torch's on {own}") for own in used)
+            resume_warning.warn(
+                f"The script has used random streams ({names}) between the load and the first batch, before they were "
+                "restored, so the run may differ from the saved one. To resume exactly, load the collector in a "
+                "Checkpoint, with the saved run's seed or none."
+            )
+
+    def _set(self, states: Mapping[str, Any]) -> None:
+        if states:
+            streams.set_streams(states, {*self._devices(), *devices_named(states)})
 
     def _devices(self) -> tuple[torch.device | None, ...]:
         # A policy that is a function may draw on a device that nothing tells of.

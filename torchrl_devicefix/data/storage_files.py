@@ -24,8 +24,8 @@ from torchrl_devicefix.state.transaction import transaction
 from torchrl_devicefix.swap import Upstream, fix, fix_function
 
 _METADATA = "storage_metadata.json"
-_ITEMS = "items.pt"
-_STRUCTURE = "structure.pt"
+ITEMS = "items.pt"
+STRUCTURE = "structure.pt"
 
 
 class TensorFiles(data.TensorStorageCheckpointer):
@@ -51,7 +51,7 @@ class TensorFiles(data.TensorStorageCheckpointer):
     @fix(STATE)
     def loads(self, upstream: Upstream, storage: Any, path: str | Path) -> None:
         path = Path(path)
-        if (path / _ITEMS).exists():
+        if (path / ITEMS).exists():
             return storage.load_state_dict(_read_items(path))
         check_files(path)
         refuses = not (storage.initialized or is_within_buffer()) and _metadata(path)["is_pytree"]
@@ -86,7 +86,7 @@ class ListFiles(data.ListStorageCheckpointer):
 class CompressedFiles(data.CompressedListStorageCheckpointer):
     @fix(STATE)
     def dumps(self, upstream: Upstream, storage: Any, path: str | Path) -> None:
-        (Path(path) / _ITEMS).unlink(missing_ok=True)
+        (Path(path) / ITEMS).unlink(missing_ok=True)
         if storage._storage and KEY not in storage.state_dict():
             return upstream(storage, path)
         return _write_items(storage, Path(path))  # upstream cannot write it empty, nor with nested entries
@@ -94,7 +94,7 @@ class CompressedFiles(data.CompressedListStorageCheckpointer):
     @fix(STATE)
     def loads(self, upstream: Upstream, storage: Any, path: str | Path) -> None:
         path = Path(path)
-        if (path / _ITEMS).exists() or (path / _METADATA).exists():
+        if (path / ITEMS).exists() or (path / _METADATA).exists():
             return _load_as_items(storage, path)
         check_files(path)
         with transaction():
@@ -126,16 +126,16 @@ def lives_in(storage: Any, folder: Path) -> bool:
 
 def _write_items(storage: Any, path: Path) -> None:
     path.mkdir(exist_ok=True)
-    torch.save(storage.state_dict(), path / _ITEMS)
+    torch.save(storage.state_dict(), path / ITEMS)
 
 
 def _read_items(path: Path) -> dict[str, Any]:
     # A list may hold any object, and torchrl unpickles other files of a dump too.
-    return torch.load(path / _ITEMS, map_location="cpu", weights_only=False, mmap=True)
+    return torch.load(path / ITEMS, map_location="cpu", weights_only=False, mmap=True)
 
 
 def _load_as_items(storage: Any, path: Path) -> None:
-    if (path / _ITEMS).exists():
+    if (path / ITEMS).exists():
         storage.load_state_dict(_read_items(path))
     else:
         check_files(path)
@@ -149,7 +149,7 @@ def _write_pytree(table: Any, rows: int, path: Path) -> dict[str, Any]:
         (file := path / f"{name}.memmap").parent.mkdir(parents=True, exist_ok=True)
         raw_files.write_rows(file, tensor, rows)
         metadata[name.replace("/", ".")] = {"dtype": str(tensor.dtype), "shape": list(tensor.shape)}
-    torch.save(encoding.encode(names), path / _STRUCTURE)
+    torch.save(encoding.encode(names), path / STRUCTURE)
     return metadata
 
 
@@ -175,8 +175,8 @@ def _mapped_table(path: Path) -> tuple[Any, int]:
         raw_files.check_dump(file, entry["shape"], dtype := dtype_named(entry["dtype"]))
         return MemoryMappedTensor.from_filename(file, dtype, entry["shape"])
 
-    if (path / _STRUCTURE).exists():
-        names = encoding.decode(torch.load(path / _STRUCTURE, weights_only=True))
+    if (path / STRUCTURE).exists():
+        names = encoding.decode(torch.load(path / STRUCTURE, weights_only=True))
     else:
         names = _nested(list(metadata["metadata"]))
     return tree_unflatten(list(map(mapped, tree_leaves(names))), tree_structure(names)), metadata["len"]

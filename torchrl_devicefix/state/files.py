@@ -1,65 +1,21 @@
-"""Checkpoint folders: replacing their contents in one step, and finding files that are cut short."""
+"""Finding the files of a checkpoint that are missing, cut short or left over."""
 
 from __future__ import annotations
 
-import contextlib
 import json
 import math
-import os
-import shutil
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 import torch
-from filelock import FileLock
 from torchrl.checkpoint import Checkpoint, CheckpointError
 
 from torchrl_devicefix.state.scalars import dtype_named
 
-_READY, _GONE = ".ready", ".gone"
 
-
-@contextlib.contextmanager
-def staged(folder: Path, outdated: Iterable[str] = ()) -> Iterator[Path]:
-    """A place to write what ``folder`` is to hold, which is published unless the block raises."""
-    stage = folder / ".stage" if folder.is_dir() else folder.with_name(f".{folder.name}.stage")
-    shutil.rmtree(stage, ignore_errors=True)  # of a save that was killed
-    try:
-        yield stage
-        publish(stage, folder, outdated)
-    finally:
-        shutil.rmtree(stage, ignore_errors=True)
-
-
-def publish(stage: Path, folder: Path, outdated: Iterable[str] = ()) -> None:
-    """Move the entries of ``stage`` into ``folder``. After a kill, ``settle`` leaves all of the old or all of the new.
-
-    A folder that holds files cannot be replaced by one rename, and exchanging two needs a file system that can.
-    The folder's other entries stay, except those named in ``outdated``.
-    """
-    if not folder.exists():
-        stage.rename(folder)
-        return
-    settle(folder)
-    for name in outdated:
-        if not os.path.lexists(stage / name):
-            (stage / f"{name}{_GONE}").touch()
-    stage.rename(folder / _READY)  # from here on the new save counts
-    settle(folder)
-
-
-def settle(folder: Path) -> None:
-    """Finish a ``publish`` that was interrupted, if there is one."""
-    if not os.path.isdir(ready := folder / _READY):
-        return
-    with FileLock(ready / ".lock"):  # a reader in another process may be here too
-        (replaced := ready / ".replaced").mkdir(exist_ok=True)
-        for entry in sorted(entry for entry in ready.iterdir() if not entry.name.startswith(".")):
-            target, gone = folder / entry.name.removesuffix(_GONE), entry.name.endswith(_GONE)
-            if target.is_dir() or (gone and target.exists()):
-                target.rename(replaced / target.name)
-            entry.unlink() if gone else entry.replace(target)
-    shutil.rmtree(ready, ignore_errors=True)
+def stale_pickles(stage: Path) -> list[str]:
+    """Where an earlier tensordict may have left values that a load would take for those of the one in ``stage``."""
+    return [index.with_name("other.pickle").relative_to(stage).as_posix() for index in stage.rglob("meta.json")]
 
 
 def check_complete(path: str | Path, components: Collection[str] | None = None) -> None:

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -16,10 +17,14 @@ from torchrl_devicefix.state import codec
 from torchrl_devicefix.state.classes import imported
 
 Devices = Iterable[torch.device | None]
-# How far a script is taken to draw between seeding and collecting.
-_HORIZON = 1 << 22
-# Stands for the streams as the script last set them from a checkpoint.
-_restores = 0
+_whole_run: ContextVar[bool] = ContextVar("whole_run", default=False)
+
+
+class _Script:
+    """How often it has been seen to seed torch, to set torch's stream, and to load all streams from a checkpoint."""
+
+    seedings = settings = restores = 0
+    after_seeding: torch.Tensor | None = None
 
 
 def read_streams(devices: Devices, with_python: bool = False) -> dict[str, Any]:
@@ -42,7 +47,7 @@ def set_streams(states: Mapping[str, Any], devices: Devices) -> None:
             start(device.type)
             torch.get_device_module(device).set_rng_state(states[str(device)].cpu(), device)
     if "cpu" in states:
-        torch.set_rng_state(states["cpu"].cpu())
+        torch.default_generator.set_state(states["cpu"].cpu())  # not by the function that note_setting watches
     if "python" in states:
         random.setstate(states["python"])
     if "numpy" in states:
@@ -92,53 +97,64 @@ def process_state_kept(*devices: torch.device | None) -> Iterator[None]:
         yield
 
 
-def deferred(states: Mapping[str, Any]) -> dict[str, Any]:
-    """Streams that are to be set later, except those that the script has put there by itself."""
-    now = read_streams(set(devices_named(states)) & set(started_devices()), with_python=True)
-    due = {name: state for name, state in states.items() if name not in now or not _is_same(state, now[name])}
-    return {"states": states, "due": due, "at_load": now, "restores": _restores}
+@contextlib.contextmanager
+def loading_a_whole_run() -> Iterator[None]:
+    """The script asks for all of a saved run, so the process's streams are part of what it asks for."""
+    token = _whole_run.set(True)
+    try:
+        yield
+    finally:
+        _whole_run.reset(token)
+
+
+def belong_to_this_load(states: Mapping[str, Any]) -> bool:
+    """Whether to set them at once. A script that has chosen another seed wants other numbers from it."""
+    saved_seed = torch.Generator().set_state(states["cpu"].cpu()).initial_seed()
+    return _whole_run.get() and (not _Script.seedings or saved_seed == torch.initial_seed())
+
+
+def note_seeding(upstream: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    generator = upstream(*args, **kwargs)
+    _Script.seedings += 1
+    _Script.after_seeding = torch.get_rng_state()
+    return generator
+
+
+def note_setting(upstream: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+    upstream(*args, **kwargs)
+    _Script.settings += 1
 
 
 def note_restore() -> None:
     """The script has set the streams from a checkpoint, which overrules any that were deferred."""
-    global _restores
-    _restores += 1
+    _Script.restores += 1
 
 
-def still_due(pending: Mapping[str, Any] | None) -> Mapping[str, Any]:
-    """Those of the deferred streams that the script has not seeded or set since. It may have drawn from torch's."""
-    if pending is None or pending["restores"] != _restores:
-        return {}
-    now, at_load = read_streams((), with_python=True), pending["at_load"]
-    if _was_set_since(at_load["cpu"], now["cpu"], pending["states"]["cpu"]):
-        return {}
-    used = [name for name in ("python", "numpy") if not _is_same(now[name], at_load[name])]
-    return {name: state for name, state in pending["due"].items() if name not in used}
+def deferred(states: Mapping[str, Any]) -> dict[str, Any]:
+    """Streams that are to be set later, except those that the script has put there by itself."""
+    now = read_streams(set(devices_named(states)) & set(started_devices()), with_python=True)
+    due = {name: state for name, state in states.items() if name not in now or not _is_same(state, now[name])}
+    return {"due": due, "at_load": now, "seen": (_Script.seedings, _Script.settings, _Script.restores)}
+
+
+def still_due(pending: Mapping[str, Any] | None) -> tuple[Mapping[str, Any], list[str]]:
+    """The deferred streams that are still to be set, and the names of those that the script has used meanwhile.
+
+    Seeding NumPy's or Python's cannot be told from drawing, so one that has been used stays the script's.
+    """
+    if pending is None:
+        return {}, []
+    at_load, (seedings, settings, restores) = pending["at_load"], pending["seen"]
+    now = read_streams(devices_named(at_load), with_python=True)
+    used = [name for name in at_load if name in now and not _is_same(now[name], at_load[name])]
+    # A stream that was set and then put back, as by fork_rng, is where it was.
+    was_seeded = seedings != _Script.seedings and ("cpu" in used or _is_same(now["cpu"], _Script.after_seeding))
+    if was_seeded or (settings != _Script.settings and "cpu" in used) or restores != _Script.restores:
+        return {}, []
+    left = {"python", "numpy"}.intersection(used)
+    due = {name: state for name, state in pending["due"].items() if name not in left}
+    return due, [name for name in used if name in pending["due"]]
 
 
 def _is_same(one: Any, other: Any) -> bool:
     return codec.dumps(one) == codec.dumps(other)
-
-
-def _was_set_since(at_load: torch.Tensor, now: torch.Tensor, saved: torch.Tensor) -> bool:
-    if torch.equal(now, at_load):
-        return False
-    if _generator_at(at_load).initial_seed() != torch.initial_seed():
-        return True
-    # Seeding again with the same seed leaves no mark, so the nearest point that the stream can have come from decides.
-    seeded = torch.Generator().manual_seed(torch.initial_seed()).get_state()
-    since_load, *others = (_draws_between(start, now) for start in (at_load, seeded, saved))
-    return since_load > min(others)
-
-
-def _generator_at(state: torch.Tensor) -> torch.Generator:
-    return torch.Generator().set_state(state)
-
-
-def _draws_between(start: torch.Tensor, end: torch.Tensor) -> int:
-    ahead, mark = (
-        torch.empty(count, dtype=torch.int32, device="cpu").random_(generator=_generator_at(state)).numpy().tobytes()
-        for state, count in ((start, _HORIZON), (end, 4))
-    )
-    position = ahead.find(mark)
-    return _HORIZON if position < 0 else position // 4

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
+
+from torchrl_devicefix.swap import after_fork
 
 _T = TypeVar("_T")
 
@@ -31,7 +32,7 @@ class Journal:
 
 
 _current: ContextVar[Journal | None] = ContextVar("transaction", default=None)
-os.register_at_fork(after_in_child=lambda: _current.set(None))  # a load may start workers
+after_fork(lambda: _current.set(None))  # a load may start workers
 
 
 @contextlib.contextmanager
@@ -51,6 +52,11 @@ def transaction(left_open: bool = False) -> Iterator[Journal]:
         outer.guarded = journal.guarded
     elif not left_open:
         journal.finish(succeeded=True)
+
+
+def outside_any_transaction() -> contextlib.AbstractContextManager[None]:
+    """For loads that are to take effect one by one."""
+    return _as_current(None)
 
 
 def on_failure(function: Callable[..., object], *arguments: Any) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import Literal, NamedTuple
 
-from torchrl_devicefix.swap import review
+from torchrl_devicefix.swap import effects, review
 from torchrl_devicefix.swap.catalogue import PACKAGE, Fix, all_fixes, call_hook, expand
 from torchrl_devicefix.swap.gate import last_declined, stand_ins_of
 from torchrl_devicefix.swap.import_watch import ImportWatch
@@ -25,12 +25,17 @@ class SkippedFixWarning(UserWarning):
 
 
 class FixStatus(NamedTuple):
-    """One fix, as ``status`` reports it. ``detail`` explains its state, or why a fast path last declined."""
+    """One fix, as ``status`` reports it. ``detail`` explains its state, or why a fast path last declined.
+
+    ``changed_results`` is true once the fix has made a result of this process, or of a worker, differ from stock's. It
+    stays false where the fix has only prevented an error or added speed.
+    """
 
     name: str
     state: State
     reason: str
     detail: str
+    changed_results: bool = False
 
 
 _selected: frozenset[str] = frozenset()
@@ -61,10 +66,10 @@ def unpatch() -> None:
 
 def status() -> list[FixStatus]:
     """Report every fix. One is ``waiting`` until its upstream module is imported, which this never does."""
-    rows = []
+    rows, acted = [], effects.fixes_that_changed_results()
     for fix in all_fixes().values():
         state, detail = _state(fix)
-        rows.append(FixStatus(fix.name, state, fix.reason, detail))
+        rows.append(FixStatus(fix.name, state, fix.reason, detail, fix.name in acted))
     return rows
 
 
@@ -88,6 +93,7 @@ def start() -> None:
         return
     sys.meta_path.insert(0, _watch)
     repeat_in_workers(select, lambda: (selection(),))
+    effects.follow_workers()
     if os.environ.get("TORCHRL_DEVICEFIX", "").strip().lower() not in ("0", "false", "no", "off"):
         patch()
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -14,9 +13,11 @@ from torchrl.data import ReplayBuffer
 from torchrl.objectives.utils import TargetNetUpdater
 from torchrl.trainers import trainers
 
-from torchrl_devicefix.state import envelope
+from torchrl_devicefix.state import envelope, resume_warning
 from torchrl_devicefix.state.seeds import IS_ANOTHER_RUN
 from torchrl_devicefix.state.stateful import load_parts
+from torchrl_devicefix.state.transaction import on_success
+from torchrl_devicefix.swap import changed_results
 from torchrl_devicefix.trainers.hooks import AddedBuffer, AddedHook, behind, buffer_of, hooks_of, is_stateful
 
 # Their states are plain in every format.
@@ -40,7 +41,7 @@ class Progress:
                 states[name] = state
             except Exception as error:  # stock torchrl would not have asked
                 reason = str(error) or type(error).__name__
-                warnings.warn(f"The checkpoint cannot hold the trainer's {name}: {reason}.", stacklevel=2)
+                resume_warning.warn(f"The checkpoint cannot hold the trainer's {name}: {reason}.")
         return envelope.stamp(parts=states)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -48,7 +49,10 @@ class Progress:
             parts, saved = self.parts(), envelope.checked(state, "trainer", "parts")
             if getattr(collector_of(self._trainer), "__dict__", {}).get(IS_ANOTHER_RUN):
                 parts.pop("rng", None)
+            if skipped := [name for name in parts if name not in saved]:
+                resume_warning.warn(f"The checkpoint does not hold the trainer's {', '.join(skipped)}: left as built.")
             load_parts(parts, saved)
+            on_success(changed_results, "trainers.resume")
             load_parts(self._parts_of_release_0_1(), saved)
 
     def parts(self) -> dict[str, Any]:

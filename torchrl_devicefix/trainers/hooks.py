@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -11,7 +10,7 @@ import torch
 from torchrl.trainers import trainers
 from torchrl.trainers.algorithms.offline_to_online import OfflineToOnlineReplayBufferHook
 
-from torchrl_devicefix.state import envelope
+from torchrl_devicefix.state import envelope, resume_warning
 from torchrl_devicefix.state.checkpoints import guard_component
 from torchrl_devicefix.state.stateful import YES, guard, guard_attributes
 from torchrl_devicefix.state.transaction import transaction
@@ -71,9 +70,7 @@ class Added:
                 guard(self._part)
                 self._part.load_state_dict(state)
         except (ValueError, KeyError, RuntimeError, TypeError) as error:
-            warnings.warn(
-                f"The trainer's {self._name} stays as it is, since its state does not fit: {error}", stacklevel=2
-            )
+            resume_warning.warn(f"The trainer's {self._name} stays as it is, since its state does not fit: {error}")
 
 
 class AddedBuffer(Added):

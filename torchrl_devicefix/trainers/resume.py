@@ -17,9 +17,11 @@ from torchrl.modules import RandomPolicy
 from torchrl_devicefix.devices.backends import out_of_tree_name
 from torchrl_devicefix.state.checkpoints import prepare_load
 from torchrl_devicefix.state.envelope import KEY
-from torchrl_devicefix.state.files import check_complete, settle, staged
+from torchrl_devicefix.state.files import check_complete, stale_pickles
 from torchrl_devicefix.state.host_copies import copy_state, without_devices
-from torchrl_devicefix.state.transaction import on_success, transaction
+from torchrl_devicefix.state.publishing import merged_into, staged
+from torchrl_devicefix.state.reading import folder_with, read_whole
+from torchrl_devicefix.state.transaction import on_success, outside_any_transaction, transaction
 from torchrl_devicefix.swap import Fix, Upstream, fix
 from torchrl_devicefix.swap.steering import shadowed
 from torchrl_devicefix.trainers.added_state import Progress
@@ -76,30 +78,45 @@ class TrainerResume(trainers.Trainer):
         if hasattr(torch, out_of_tree_name()):  # elsewhere, torch cannot even read that name
             state = without_devices(state)
         with _with_progress(self), shadowed(self, state_dict=lambda: state):
-            return _save_aside_first(self, upstream) if _CKPT_BACKEND == "memmap" else upstream()
+            return _save_aside_first(self, upstream)
 
     @fix(FIX)
     def load_from_file(self, upstream: Upstream, file: str | pathlib.Path, **kwargs: Any) -> Any:
-        if isinstance(file, str | pathlib.PurePath):
-            settle(folder := pathlib.Path(file).expanduser())
-            if (folder / "manifest.json").exists():
-                Checkpoint.manifest(file)  # upstream would take a damaged one for none, and say that nothing is there
-        path = self._resolve_checkpoint_path(file)
-        if not Checkpoint.is_checkpoint(path):
-            return _load_legacy(self, upstream, path, kwargs)
-        checkpoint = self._sync_checkpoint_components(self.checkpoint)
-        if (kwargs.get("strict") or checkpoint.strict) != "error" or self.learner_backend != "local":
-            return upstream(path, **kwargs)
-        with transaction(), _weights_as_saved(self):
-            prepare_load(checkpoint, path, checkpoint.components, guard_in_trainer)
-            return upstream(path, **kwargs)
+        if not isinstance(file, str | pathlib.PurePath):
+            return _load(self, upstream, file, kwargs)
+        folder = pathlib.Path(file).expanduser()
+        if (folder / "manifest.json").exists():
+            Checkpoint.manifest(file)  # upstream would take a damaged one for none, and say that nothing is there
+        is_legacy = (folder_with(folder, "state.json") / "state.json").exists()
+        path = folder if is_legacy else self._resolve_checkpoint_path(file)
+        if "://" in str(path):  # torchsnapshot's
+            return _load(self, upstream, path, kwargs)
+        return read_whole(pathlib.Path(path), lambda source: _load(self, upstream, source, kwargs))
 
 
-def _save_aside_first(trainer: Any, upstream: Upstream) -> Any:
-    """Upstream would write over the files of the previous save."""
-    folder = pathlib.Path(trainer.save_trainer_file).absolute()
-    with staged(folder) as stage, shadowed(trainer, save_trainer_file=stage):
-        upstream()
+def _load(trainer: Any, upstream: Upstream, path: Any, kwargs: dict[str, Any]) -> Any:
+    if not Checkpoint.is_checkpoint(path):
+        return _load_legacy(trainer, upstream, path, kwargs)
+    checkpoint = trainer._sync_checkpoint_components(trainer.checkpoint)
+    if (kwargs.get("strict") or checkpoint.strict) != "error" or trainer.learner_backend != "local":
+        with outside_any_transaction():
+            return upstream(path, **kwargs)
+    with transaction(), _weights_as_saved(trainer):
+        prepare_load(checkpoint, path, checkpoint.components, guard_in_trainer)
+        return upstream(path, **kwargs)
+
+
+def _save_aside_first(trainer: Any, upstream: Upstream) -> None:
+    """Upstream would write over the previous save's files, or share its temporary file with another writer."""
+    target = pathlib.Path(trainer.save_trainer_file).absolute()
+    if _CKPT_BACKEND == "memmap":
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with merged_into(target, stale_pickles) as path, shadowed(trainer, save_trainer_file=path):
+            upstream()
+    else:
+        with staged(target.parent) as stage, shadowed(trainer, save_trainer_file=stage.path):
+            upstream()
+            stage.replace(target)
 
 
 def _load_legacy(trainer: Any, upstream: Upstream, file: Any, kwargs: dict[str, Any]) -> Any:

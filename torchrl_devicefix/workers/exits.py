@@ -9,7 +9,7 @@ from typing import Any
 
 GRACE_SECONDS = 5.0
 # The higher goes first. multiprocessing closes its queues at 10.
-COLLECTORS, ENVS = 200, 100
+SIGNALS, COLLECTORS, ENVS = 300, 200, 100
 
 _registered: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 

@@ -1,0 +1,1 @@
+"""Fixes for the loggers and recorders of ``torchrl.record``."""
