@@ -11,8 +11,9 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torchrl.checkpoint import StateDictCheckpointAdapter
+from torchrl.checkpoint import Checkpoint, DumpLoadCheckpointAdapter, StateDictCheckpointAdapter
 from torchrl.envs import EnvBase
+from torchrl.envs.batched_envs import _dispatch_caller_parallel
 
 from torchrl_devicefix.state import envelope, resume_warning
 from torchrl_devicefix.state.env_snapshot import obstacles, restore_env, snapshot_env
@@ -25,6 +26,17 @@ FIX = Fix(
     remedy="It goes on with the unbroken run's episodes.",
 )
 _RECORD = f"{envelope.KEY}.pt"
+
+
+class _ParallelComponents(Checkpoint):
+    @fix(FIX)
+    def _resolve_adapter(self, upstream: Upstream, component: Any) -> Any:
+        """A ParallelEnv seems to have any method, ``dump`` too, and its workers die when they are asked for it."""
+        adapter, env = upstream(component), component.value
+        was_chosen = adapter is component.adapter or any(adapter is own for _, own in self._adapter_registry)
+        if isinstance(env, EnvBase) and not was_chosen and isinstance(adapter, DumpLoadCheckpointAdapter):
+            return StateDictCheckpointAdapter() if isinstance(env.dump, _dispatch_caller_parallel) else adapter
+        return adapter
 
 
 class _EnvComponents(StateDictCheckpointAdapter):

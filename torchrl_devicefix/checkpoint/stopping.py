@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
 import signal
 from multiprocessing.process import BaseProcess
 from typing import Any, cast
@@ -17,12 +15,9 @@ from torchrl_devicefix.workers.exits import SIGNALS, at_exit
 
 FIX = Fix(
     "checkpoint.stop_on_signal",
-    "Under StopOnSignal a SIGTERM to the whole job kills the workers, so nothing is saved. Workers outlive a parent.",
-    remedy="Workers sit out the signals that it handles, and end when their parent does.",
-    after="torchrl.envs",
+    "Under StopOnSignal a SIGTERM to the whole job kills the workers, so nothing is saved.",
+    remedy="Workers sit out the signals that it handles, so that the batch ends and the run is saved.",
 )
-# Where the targets of workers come from. torchrl keeps shared objects in multiprocessing's managers.
-_LIBRARIES = ("torchrl.", "torchrl_devicefix.", "gymnasium.vector.", "gym.vector.", "multiprocessing.managers.")
 
 
 class _Stopping(StopOnSignal):
@@ -41,14 +36,7 @@ class _Stopping(StopOnSignal):
             upstream(*error)
 
 
-@fix_function(FIX, "start", cast(Any, BaseProcess))
-def _start(process: Any, upstream: Upstream) -> None:
-    target = vars(process).get("_target")
-    while isinstance(target, functools.partial):
-        target = target.func
-    is_worker = f"{getattr(target, '__module__', '')}.".startswith(_LIBRARIES)
-    with lifelines.starting(process) if is_worker else contextlib.nullcontext():
-        upstream()
+fix_function(FIX, "start", cast(Any, BaseProcess))(lifelines.start)
 
 
 @fix_function(FIX, "terminate", cast(Any, BaseProcess))

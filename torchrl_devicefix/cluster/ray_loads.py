@@ -14,7 +14,7 @@ from torchrl_devicefix.cluster import ray_actors
 from torchrl_devicefix.state.stateful import guard
 from torchrl_devicefix.state.transaction import transaction
 from torchrl_devicefix.state.worker_loads import load_in_workers
-from torchrl_devicefix.swap import Fix, Upstream, fix
+from torchrl_devicefix.swap import Fix, Upstream, changed_results, fix
 from torchrl_devicefix.swap.steering import OnUnpickle
 from torchrl_devicefix.swap.switchboard import selection
 from torchrl_devicefix.workers.calls import WorkerError
@@ -53,6 +53,7 @@ class _RayLoads(stock.RayCollector):
             for batch in upstream():
                 yield batch
                 if getattr(self, _LOADED):
+                    changed_results(FIX)
                     break
             else:
                 return

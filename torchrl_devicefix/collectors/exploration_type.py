@@ -12,7 +12,7 @@ from tensordict.nn.probabilistic import _interaction_type, set_interaction_type
 from tensordict.utils import _UNSET_MODE
 from torch.compiler import is_compiling
 
-from torchrl_devicefix.swap import Fix, after_fork
+from torchrl_devicefix.swap import Fix, after_fork, changed_results
 from torchrl_devicefix.swap.overrides import Override, overrides_of, stock_attribute
 
 FIX = Fix(
@@ -41,6 +41,8 @@ class _Shown:
             self.types.pop(thread, None)
             if mode is not _UNSET_MODE:
                 self.types[thread] = mode
+                if len(self.types) > 1 and len(set(self.types.values())) > 1:
+                    changed_results(FIX)
             _interaction_type._mode = next(reversed(self.types.values()), self.default)
 
 

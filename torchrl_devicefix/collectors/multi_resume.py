@@ -19,7 +19,7 @@ from torchrl_devicefix.state.seeds import IS_ANOTHER_RUN
 from torchrl_devicefix.state.stateful import YES, Stateful, guard, guard_attributes, load_parts, save_parts
 from torchrl_devicefix.state.transaction import on_failure, on_success, transaction
 from torchrl_devicefix.state.worker_loads import load_in_workers
-from torchrl_devicefix.swap import Fix, Upstream, adds, fix
+from torchrl_devicefix.swap import Fix, Upstream, adds, changed_results, fix
 from torchrl_devicefix.swap.steering import shadowed
 from torchrl_devicefix.workers.calls import WorkerError, call_in_workers
 from torchrl_devicefix.workers.interruption import restart_workers
@@ -81,6 +81,8 @@ class MultiCollectorResume(MultiCollector):
                     "An asynchronous collector does not resume exactly: the batches that were on their way at the save "
                     "are skipped, and workers deliver in any order. Use a MultiSyncCollector for that."
                 )
+            if record:
+                on_success(changed_results, FIX)
             on_success(restart_workers, self, False)
 
     @fix(FIX)

@@ -19,8 +19,8 @@ from torchrl_devicefix.state import envelope
 from torchrl_devicefix.state.envelope import KEY
 from torchrl_devicefix.state.host_copies import copy_state
 from torchrl_devicefix.state.stateful import YES
-from torchrl_devicefix.state.transaction import on_failure, transaction
-from torchrl_devicefix.swap import Upstream, adds, fix
+from torchrl_devicefix.state.transaction import on_failure, on_success, transaction
+from torchrl_devicefix.swap import Upstream, adds, changed_results, fix
 from torchrl_devicefix.swap.steering import shadowed
 
 _RECORD = f"{KEY}.pt"
@@ -161,5 +161,6 @@ def _loading(buffer: Any, record: Mapping[str, Any], cursor: Callable[[tuple[str
         resized = batch_size not in (None, buffer._batch_size)
         buffer._batch_size, buffer._consume_after_n_samples = batch_size or buffer._batch_size, consumes
         if resized or any(member.has_new_sampler or member.layout.shift for member in members):
+            on_success(changed_results, STATE)
             buffer._prefetch_queue.clear()
         prefetched.move_queue(buffer, record.get("device"))

@@ -11,10 +11,11 @@ from tensordict import TensorDict, TensorDictBase
 from torchrl import data
 
 from torchrl_devicefix.data import held_back, samplers
-from torchrl_devicefix.data.layout import Layout
+from torchrl_devicefix.data.layout import STATE, Layout
 from torchrl_devicefix.state.host_copies import copy_state
 from torchrl_devicefix.state.stateful import guard, guard_contents, guard_module, save_parts
 from torchrl_devicefix.state.transaction import on_success
+from torchrl_devicefix.swap import changed_results
 from torchrl_devicefix.swap.steering import shadowed
 
 
@@ -73,6 +74,9 @@ class Member:
         if not isinstance(self.storage, data.StorageEnsemble):
             self._settle_writer(saved.get("last"))
             self._settle_sampler(saved)
+        is_plain = type(self.sampler) is data.RandomSampler and self._beside is None and not saved.get("held_back")
+        if not is_plain or self.layout.grown or self.has_new_sampler:  # stock restores only a plain buffer as it was
+            on_success(changed_results, STATE)
 
     def _guard(self) -> None:
         """torchrl's loads bind attributes anew or set shared counters. A storage of torchrl's sees to its own rows."""

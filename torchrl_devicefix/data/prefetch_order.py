@@ -49,7 +49,7 @@ class _InOrder(data.ReplayBuffer):
         if not self._prefetch or (executor := self._prefetch_executor) is None:
             return upstream(*args, **kwargs)
         if "submit" not in vars(executor):  # the executor is never pickled
-            vars(executor)["submit"] = _Orders(executor)
+            executor.submit = _Orders(executor)  # type: ignore[method-assign, assignment]
         outer, _thread.sampling = _thread.sampling, self
         try:
             return upstream(*args, **kwargs)
@@ -77,7 +77,8 @@ class _Orders:
 
     def __call__(self, operation: Callable[..., Any], *args: Any) -> futures.Future[Any]:
         buffer, executor = _thread.sampling, self._executor()
-        submit = functools.partial(type(executor).submit, executor)  # type: ignore[union-attr]
+        assert executor is not None  # it is its method that has been called
+        submit: Any = functools.partial(type(executor).submit, executor)
         # With arguments it waits for an asynchronous update, and under the caller's lock for the caller.
         if buffer is None or args or buffer._replay_lock._is_owned():
             return submit(operation, *args)

@@ -11,8 +11,8 @@ from typing import Any
 
 from torchrl import data
 
-from torchrl_devicefix.data.storage_files import ITEMS, STRUCTURE, lives_in
-from torchrl_devicefix.state.files import stale_pickles
+from torchrl_devicefix.data.storage_files import ITEMS, METADATA, STRUCTURE, lives_in
+from torchrl_devicefix.state.files import stale_entries
 from torchrl_devicefix.state.flushing import flush_all, flush_tree
 from torchrl_devicefix.state.publishing import finish, merged_into
 from torchrl_devicefix.state.reading import read_whole
@@ -28,7 +28,7 @@ FIX = Fix(
 
 _PARTS = ("storage", "sampler", "writer")
 # What one dump has and the next may lack, and a load would take for the next one's.
-_OPTIONAL = ("rng_state/meta.json", "rng_state/rng_state.memmap", "transform.t", "devicefix.pt")
+_OPTIONAL = ("rng_state", "transform.t", "devicefix.pt")
 _ENTRIES = (*_PARTS, "rng_state", "transform.t", "devicefix.pt", "prefetch.pkl", "buffer_metadata.json")
 
 
@@ -50,9 +50,6 @@ class StagedDumps(data.ReplayBuffer):
             for name in own:
                 stack.enter_context(_dumping_in_place(getattr(self, f"_{name}"), folder / name))
             upstream(stage)
-        if self._rng is None:
-            with contextlib.suppress(OSError):  # only if it is empty
-                (folder / "rng_state").rmdir()
         return None
 
     @fix(FIX)
@@ -64,8 +61,8 @@ def _outdated(stage: Path, folder: Path) -> list[str]:
     if not (folder / "buffer_metadata.json").exists():
         return []
     storages = [own.relative_to(stage) for own in (stage / "storage", *stage.glob("storage/**/")) if own.is_dir()]
-    formats = [(own / name).as_posix() for own in storages for name in (ITEMS, STRUCTURE)]
-    return [*_OPTIONAL, *formats, *stale_pickles(stage)]
+    formats = [(own / name).as_posix() for own in storages for name in (ITEMS, STRUCTURE, METADATA)]
+    return [*(name for name in _OPTIONAL if not (stage / name).exists()), *formats, *stale_entries(stage, folder)]
 
 
 @contextlib.contextmanager

@@ -23,7 +23,7 @@ from torchrl_devicefix.state.stateful import guard_attributes
 from torchrl_devicefix.state.transaction import transaction
 from torchrl_devicefix.swap import Upstream, fix, fix_function
 
-_METADATA = "storage_metadata.json"
+METADATA = "storage_metadata.json"
 ITEMS = "items.pt"
 STRUCTURE = "structure.pt"
 
@@ -94,7 +94,7 @@ class CompressedFiles(data.CompressedListStorageCheckpointer):
     @fix(STATE)
     def loads(self, upstream: Upstream, storage: Any, path: str | Path) -> None:
         path = Path(path)
-        if (path / ITEMS).exists() or (path / _METADATA).exists():
+        if (path / ITEMS).exists() or (path / METADATA).exists():
             return _load_as_items(storage, path)
         check_files(path)
         with transaction():
@@ -159,7 +159,7 @@ def _file_name(key: tuple[Any, ...]) -> str:
 
 
 def _metadata(path: Path) -> dict[str, Any]:
-    return json.loads((path / _METADATA).read_text())
+    return json.loads((path / METADATA).read_text())
 
 
 def _mapped_table(path: Path) -> tuple[Any, int]:

@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import math
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
 import torch
-from torchrl.checkpoint import Checkpoint, CheckpointError
 
 from torchrl_devicefix.state.scalars import dtype_named
 
 
-def stale_pickles(stage: Path) -> list[str]:
-    """Where an earlier tensordict may have left values that a load would take for those of the one in ``stage``."""
-    return [index.with_name("other.pickle").relative_to(stage).as_posix() for index in stage.rglob("meta.json")]
+def stale_entries(stage: Path, folder: Path) -> list[str]:
+    """What earlier tensordicts may have left in ``folder`` that a load would take for part of those in ``stage``."""
+    stale = []
+    for level in (index.parent.relative_to(stage) for index in stage.rglob("meta.json")):
+        stale.append(level / "other.pickle")
+        if (stage / level / "0" / "meta.json").exists():  # a stack, whose members are read up to the first gap
+            count = next(number for number in itertools.count() if not (stage / level / str(number)).exists())
+            beyond = (level / str(number) for number in itertools.count(count))
+            stale += itertools.takewhile(lambda member: (folder / member / "meta.json").exists(), beyond)
+    return [entry.as_posix() for entry in stale]
 
 
 def check_complete(path: str | Path, components: Collection[str] | None = None) -> None:
@@ -23,6 +30,8 @@ def check_complete(path: str | Path, components: Collection[str] | None = None) 
 
     An archive has checksums.
     """
+    from torchrl.checkpoint import Checkpoint, CheckpointError  # a buffer's dumps do without it and its fixes
+
     if not (root := Path(path).expanduser()).is_dir():
         return
     folders = list(root.glob("[!.]*")) if components is None else []  # a hidden one is of a save that was killed

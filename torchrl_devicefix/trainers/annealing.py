@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 from torchrl.trainers.algorithms import TD3Trainer
 
-from torchrl_devicefix.swap import Fix, Upstream, fix
+from torchrl_devicefix.swap import Fix, Upstream, changed_results, fix
 
 FIX = Fix(
     "trainers.annealing",
@@ -72,5 +72,6 @@ def _anneal(trainer: Any) -> bool:
         return False
     for schedule in schedules:
         schedule.step(trainer.collected_frames - frames)
+    changed_results(FIX)
     _note(trainer, annealed=True)
     return True

@@ -17,7 +17,7 @@ from torchrl.modules import RandomPolicy
 from torchrl_devicefix.devices.backends import out_of_tree_name
 from torchrl_devicefix.state.checkpoints import prepare_load
 from torchrl_devicefix.state.envelope import KEY
-from torchrl_devicefix.state.files import check_complete, stale_pickles
+from torchrl_devicefix.state.files import check_complete, stale_entries
 from torchrl_devicefix.state.host_copies import copy_state, without_devices
 from torchrl_devicefix.state.publishing import merged_into, staged
 from torchrl_devicefix.state.reading import folder_with, read_whole
@@ -111,7 +111,10 @@ def _save_aside_first(trainer: Any, upstream: Upstream) -> None:
     target = pathlib.Path(trainer.save_trainer_file).absolute()
     if _CKPT_BACKEND == "memmap":
         target.parent.mkdir(parents=True, exist_ok=True)
-        with merged_into(target, stale_pickles) as path, shadowed(trainer, save_trainer_file=path):
+        with (
+            merged_into(target, lambda new: stale_entries(new, target)) as path,
+            shadowed(trainer, save_trainer_file=path),
+        ):
             upstream()
     else:
         with staged(target.parent) as stage, shadowed(trainer, save_trainer_file=stage.path):

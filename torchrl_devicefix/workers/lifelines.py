@@ -9,6 +9,7 @@ from __future__ import annotations
 import _thread
 import contextlib
 import ctypes
+import functools
 import multiprocessing
 import os
 import signal
@@ -22,6 +23,8 @@ from torchrl_devicefix.swap.steering import shadowed
 
 _ANSWER_SECONDS = 2.0
 _ORPHAN_SECONDS = 1.0
+# Where the targets of workers come from. torchrl keeps shared objects in multiprocessing's managers.
+_LIBRARIES = ("torchrl.", "torchrl_devicefix.", "gymnasium.vector.", "gym.vector.", "multiprocessing.managers.")
 
 _set_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p)(("PyOS_setsig", ctypes.pythonapi))
 _get_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
@@ -78,9 +81,18 @@ def handlers_kept() -> Iterator[None]:
                 _lines.handlers[number] = handler
 
 
+def start(process: Any, upstream: Callable[[], None]) -> None:
+    """Start a process, with a line if it is a library's worker that has none yet."""
+    target = vars(process).get("_target")
+    while isinstance(target, functools.partial):
+        target = target.func
+    is_worker = f"{getattr(target, '__module__', '')}.".startswith(_LIBRARIES) and not isinstance(target, _Listening)
+    with _with_a_line(process) if is_worker else contextlib.nullcontext():
+        upstream()
+
+
 @contextlib.contextmanager
-def starting(process: Any) -> Iterator[None]:
-    """Around the start of a worker."""
+def _with_a_line(process: Any) -> Iterator[None]:
     with _lines.lock:
         # Not is_alive(), which would take the exit status from another thread that is waiting for it.
         for ended in [own for own, line in _lines.to_workers.items() if _is_broken(line)]:

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from torchrl_devicefix.swap import changed_results
 from torchrl_devicefix.workers.calls import answer, call_in_workers, exchange_with_pipes, request, results
 from torchrl_devicefix.workers.interruption import restart_workers
 
@@ -72,6 +73,8 @@ class AnsweringQueue:
         while True:
             with contextlib.suppress(queue.Full):
                 self._batches.put(item, timeout=_GLANCE_SECONDS)
+                if self._pipe.was_asked:
+                    changed_results("collectors.questions")
                 self._pipe.was_asked = False
                 return
             # After the timeout the worker drops its batch. It must not run out because of whoever asked.
