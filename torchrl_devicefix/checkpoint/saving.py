@@ -54,6 +54,14 @@ class _Saving(Checkpoint):
         manifest["versions"][PACKAGE] = VERSION
         return manifest
 
+    @fix(FIX)
+    def _compare_versions(upstream: Any, manifest_versions: Any) -> dict[str, Any]:  # type: ignore[misc]
+        comparison = upstream(manifest_versions)
+        if comparison and isinstance(saved := manifest_versions.get(PACKAGE), str):
+            comparison["versions"][PACKAGE] = {"checkpoint": saved, "runtime": VERSION, "matches": saved == VERSION}
+            comparison["version_skew"] |= saved != VERSION
+        return comparison
+
 
 class _Rotation(CheckpointRotation):
     @fix(FIX)

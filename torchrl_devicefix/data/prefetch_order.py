@@ -13,7 +13,7 @@ import weakref
 import zlib
 from collections.abc import Callable, Iterator
 from concurrent import futures
-from typing import Any
+from typing import Any, cast
 
 import torch
 from tensordict import is_tensor_collection
@@ -38,6 +38,7 @@ FIX = Fix(
 class _Thread(threading.local):
     sampling: Any = None  # the buffer whose sample() it is in
     when_drawn: Callable[[], None] | None = None
+    watch: Callable[[], None] | None = None  # ends the watch of a batch that it has fetched itself
 
 
 _thread = _Thread()
@@ -50,11 +51,14 @@ class _InOrder(data.ReplayBuffer):
             return upstream(*args, **kwargs)
         if "submit" not in vars(executor):  # the executor is never pickled
             executor.submit = _Orders(executor)  # type: ignore[method-assign, assignment]
-        outer, _thread.sampling = _thread.sampling, self
+        outer = _thread.sampling, _thread.when_drawn, _thread.watch
+        _thread.sampling, _thread.watch = self, None
+        # A batch that upstream fetches in this thread, as it does the first, can be watched at no wait.
+        _thread.when_drawn = functools.partial(cast(_Orders, executor.submit).watch_here, self)
         try:
             return upstream(*args, **kwargs)
         finally:
-            _thread.sampling = outer
+            _thread.sampling, _thread.when_drawn, _thread.watch = outer
 
 
 @fix_function(FIX, "_storage_index", base, prioritized, prioritized_tensordict, tensordict)
@@ -83,15 +87,21 @@ class _Orders:
         if buffer is None or args or buffer._replay_lock._is_owned():
             return submit(operation, *args)
         changed_results(FIX)
-        pipeline = _pipeline(buffer)
-        watches = pipeline != self._watched
+        if _thread.watch is not None:
+            _thread.watch()
+            _thread.watch = None
+        watches = _pipeline(buffer) != self._watched
         seed = _seed_for_a_batch(buffer) if watches or self._draws else None
         (drawn := threading.Lock()).acquire()
         future = submit(self._fetch, buffer, operation, drawn.release, seed, watches)
         drawn.acquire()
-        if (watches or self._must_wait) and future.exception() is None:
-            self._watched = pipeline
+        if watches or self._must_wait:
+            futures.wait([future])
         return future
+
+    def watch_here(self, buffer: Any) -> None:
+        if _pipeline(buffer) != self._watched:
+            _thread.watch = self._start_watch(buffer, lambda: list(read_streams(started_devices()).values()))
 
     def _fetch(
         self, buffer: Any, operation: Callable[[], Any], release: Callable[[], None], seed: int | None, watches: bool
@@ -102,22 +112,28 @@ class _Orders:
                 release()
                 generators = {} if seed is None else stack.enter_context(_own_streams(seed))
                 if watches:
-                    stack.enter_context(self._watching(buffer, generators))
+                    ends.append(self._start_watch(buffer, lambda: [own.get_state() for own in generators.values()]))
 
+            ends: list[Callable[[], None]] = []
             _thread.when_drawn = when_drawn
             try:
-                return operation()
+                result = operation()
             finally:
                 if _thread.when_drawn is not None:  # it failed, or has a _sample of its own: the caller waits for all
                     _thread.when_drawn = None
                     release()
+            for end in ends:
+                end()
+            return result
 
-    @contextlib.contextmanager
-    def _watching(self, buffer: Any, generators: dict[str, torch.Generator]) -> Iterator[None]:
-        starts, shared = [own.get_state() for own in generators.values()], _shared_state(buffer)
-        yield
-        self._draws = not all(map(torch.equal, starts, (own.get_state() for own in generators.values())))
-        self._must_wait = shared != _shared_state(buffer)
+    def _start_watch(self, buffer: Any, streams: Callable[[], list[torch.Tensor]]) -> Callable[[], None]:
+        starts, shared = streams(), _shared_state(buffer)
+
+        def end() -> None:
+            self._draws = not all(map(torch.equal, starts, streams()))
+            self._must_wait, self._watched = shared != _shared_state(buffer), _pipeline(buffer)
+
+        return end
 
 
 def _pipeline(buffer: Any) -> object:

@@ -5,9 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from torchrl_devicefix.trainers.batches import TrainerBatches
-from torchrl_devicefix.trainers.from_accelerator import TrainerOnTheHost
 from torchrl_devicefix.trainers.global_streams import GlobalRNGState
-from torchrl_devicefix.trainers.resume import TrainerResume, TrainerState
+from torchrl_devicefix.trainers.resume import TrainerOnTheHost, TrainerResume, TrainerState
 
 
 class Trainer(TrainerOnTheHost, TrainerResume, TrainerBatches):

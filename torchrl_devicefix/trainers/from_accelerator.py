@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch.optim import Optimizer
-from torchrl import checkpoint, trainers
+from torchrl import checkpoint
 
 from torchrl_devicefix.devices.backends import IN_TREE, start
 from torchrl_devicefix.swap import Fix, Upstream, fix
@@ -33,20 +33,11 @@ class CheckpointOnTheHost(checkpoint.Checkpoint):
     @fix(FIX)
     def load(self, upstream: Upstream, *args: Any, **kwargs: Any) -> Any:
         result = upstream(*args, **kwargs)
-        _fit_optimizers(self.components.values())
+        fit_optimizers(self.components.values())
         return result
 
 
-class TrainerOnTheHost(trainers.Trainer):
-    """Its legacy formats load without a ``Checkpoint``."""
-
-    @fix(FIX)
-    def load_state_dict(self, upstream: Upstream, state_dict: dict) -> None:
-        upstream(state_dict)
-        _fit_optimizers([self, *self._modules.values()])
-
-
-def _fit_optimizers(holders: Iterable[object]) -> None:
+def fit_optimizers(holders: Iterable[object]) -> None:
     """An optimizer's state brings its options along, and torch refuses ``capturable`` on the CPU at the next step."""
     for holder in holders:
         for optimizer in (holder, *getattr(holder, "__dict__", {}).values()):

@@ -24,6 +24,7 @@ from torchrl_devicefix.state.reading import folder_with, read_whole
 from torchrl_devicefix.state.transaction import on_success, outside_any_transaction, transaction
 from torchrl_devicefix.swap import Fix, Upstream, fix
 from torchrl_devicefix.swap.steering import shadowed
+from torchrl_devicefix.trainers import from_accelerator
 from torchrl_devicefix.trainers.added_state import Progress
 from torchrl_devicefix.trainers.hooks import guard_in_trainer
 
@@ -92,6 +93,15 @@ class TrainerResume(trainers.Trainer):
         if "://" in str(path):  # torchsnapshot's
             return _load(self, upstream, path, kwargs)
         return read_whole(pathlib.Path(path), lambda source: _load(self, upstream, source, kwargs))
+
+
+class TrainerOnTheHost(trainers.Trainer):
+    """Its legacy formats load without a ``Checkpoint``. It is here so that a script without a trainer imports none."""
+
+    @fix(from_accelerator.FIX)
+    def load_state_dict(self, upstream: Upstream, state_dict: dict) -> None:
+        upstream(state_dict)
+        from_accelerator.fit_optimizers([self, *self._modules.values()])
 
 
 def _load(trainer: Any, upstream: Upstream, path: Any, kwargs: dict[str, Any]) -> Any:
