@@ -7,6 +7,7 @@ from importlib import metadata
 import torch
 from torchrl.collectors import Collector
 from torchrl.envs import GymEnv
+from torchrl.modules import Actor
 
 import torchrl_devicefix
 from torchrl_devicefix.swap.catalogue import all_fixes
@@ -19,5 +20,5 @@ for fix in all_fixes().values():
         importlib.import_module(fix.after)
 skipped = [(row.name, row.detail) for row in torchrl_devicefix.status() if row.state == "skipped"]
 assert not skipped, skipped
-policy = torch.nn.Linear(3, 1).cuda()
+policy = Actor(torch.nn.Linear(3, 1)).cuda()
 assert Collector(GymEnv("Pendulum-v1", device="cuda"), policy, frames_per_batch=5).next()["action"].is_cuda
