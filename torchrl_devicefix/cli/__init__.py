@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import torchrl_devicefix
 from torchrl_devicefix.cli.launch import Simulation, run
 from torchrl_devicefix.cli.report import system_report
+from torchrl_devicefix.swap.effects import report_at_exit
 from torchrl_devicefix.testing.simulator import MOST_GPUS
 
 
@@ -29,6 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     runner.add_argument("--late-copies", action="store_true", help="with --sim: hold downloads back until a wait")
     runner.add_argument("--no-float64", action="store_true", help="with --sim: refuse float64 on the device")
     runner.add_argument("--transfers", action="store_true", help="end with a table of copies and waits by line")
+    runner.add_argument("--report", action="store_true", help="end with the fixes that have changed the results")
 
     own, program = _split(list(sys.argv[1:] if argv is None else argv))
     options = parser.parse_args(own)
@@ -38,6 +40,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     is_module = program[:1] == ["-m"]
     if is_module:
         del program[0]
+    if options.report and program:
+        report_at_exit()
     if not program:
         runner.error("name a script, or a module after -m")
     if not options.sim and (options.gpus is not None or options.late_copies or options.no_float64):

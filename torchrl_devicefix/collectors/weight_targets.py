@@ -17,7 +17,7 @@ from torchrl.weight_update.utils import _resolve_model
 
 from torchrl_devicefix.collectors.weights import as_tensordict, check_shapes, is_per_worker
 from torchrl_devicefix.state.compiled_keys import is_compiled_anywhere, renames
-from torchrl_devicefix.swap import Fix, Upstream, fix
+from torchrl_devicefix.swap import Fix, Upstream, changed_results, fix
 
 FIX = Fix(
     "collectors.weight_targets",
@@ -40,6 +40,8 @@ class BaseCollectorWeightTargets(BaseCollector):
         for model_id, weights in (kwargs.get("weights_dict") or only).items():
             _check(self, model_id, weights, _listed(kwargs.get("worker_ids")))
         upstream(policy_or_weights, **kwargs)
+        if (named := _listed(kwargs.get("worker_ids"))) and len(named) < getattr(self, "num_workers", 1):
+            changed_results(FIX)
 
 
 class _Receiver(WeightStrategy):

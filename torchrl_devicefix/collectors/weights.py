@@ -13,7 +13,7 @@ from torchrl.weight_update import MultiProcessWeightSyncScheme, SharedMemWeightS
 
 from torchrl_devicefix.devices.backends import CPU, is_process_private
 from torchrl_devicefix.devices.location import devices_in
-from torchrl_devicefix.swap import Fix, Upstream, fix
+from torchrl_devicefix.swap import Fix, Upstream, changed_results, fix
 
 FIX = Fix(
     "collectors.weights",
@@ -61,6 +61,7 @@ class CollectorWeights(Collector):
                 raise KeyError(f"Collector has no local weight target for model_id={model_id!r}.") from error
         for model_id, weights in by_model.items():
             upstream(weights, **{**kwargs, "weights_dict": None, "model_id": model_id})
+        changed_results(FIX)
         return None
 
     @fix(FIX)

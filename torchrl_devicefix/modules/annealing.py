@@ -14,6 +14,7 @@ import struct
 import weakref
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torchrl.modules as stock
 from torch import nn
@@ -21,7 +22,7 @@ from torch import nn
 from torchrl_devicefix.devices.backends import is_being_captured
 from torchrl_devicefix.modules.moves import Move
 from torchrl_devicefix.state import envelope
-from torchrl_devicefix.swap import Fix, StandIn, Upstream, fix
+from torchrl_devicefix.swap import Fix, StandIn, Upstream, changed_results, fix, is_unmarked
 from torchrl_devicefix.swap.overrides import stock_attribute
 from torchrl_devicefix.swap.steering import shadowed
 
@@ -97,7 +98,20 @@ def _advance(module: Any, frames: int) -> bool:
         steps = schedule.steps_at(value, buffer.dtype, vars(module).get(_STEPS)) + frames
         vars(module)[_STEPS] = min(steps, schedule.length)
         buffer.data.fill_(schedule.value(steps))
+        if is_unmarked(FIX) and not _is_stocks_step(schedule, value, frames, schedule.value(steps), buffer.dtype):
+            changed_results(FIX)
     return True
+
+
+def _is_stocks_step(schedule: _Schedule, value: float, frames: int, exact: float, dtype: torch.dtype) -> bool:
+    """Stock subtracts one rounded step after another."""
+    number = np.float64 if dtype == torch.float64 else np.float32
+    own, start, end = number(value), number(schedule.start), number(schedule.end)
+    for _ in range(frames):
+        if own == end:
+            break
+        own = max(end, own - (start - end) / number(schedule.length))
+    return bool(own == number(exact))
 
 
 def _step(self: Any, upstream: Upstream, frames: int = 1) -> None:
@@ -134,6 +148,7 @@ def _apply(self: Any, upstream: Upstream, fn: Move, *args: Any, **kwargs: Any) -
     for name, old in before.items():
         new = self._buffers.get(name)
         if old is not None and new.dtype != old.dtype and new.dtype.itemsize < 4:
+            changed_results(FIX)
             self._buffers[name] = old.to(torch.float32).to(new.device)
     return result
 

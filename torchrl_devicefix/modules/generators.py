@@ -16,7 +16,7 @@ from torchrl.modules.tensordict_module import probabilistic as safe_probabilisti
 
 from torchrl_devicefix.devices.backends import CPU, is_capturing
 from torchrl_devicefix.state.streams import read_streams, set_streams
-from torchrl_devicefix.swap import Fix, Upstream, fix_function
+from torchrl_devicefix.swap import Fix, Upstream, changed_results, fix_function
 
 FIX = Fix(
     "modules.generator",
@@ -40,6 +40,7 @@ def _resolve_generator(module: Any, upstream: Upstream, tensordict: Any) -> Any:
     device = next((value.device for value in parameters if isinstance(value, torch.Tensor)), generator.device)
     if device.type in (generator.device.type, "meta") or is_capturing(device) or _draws_on_the_host(device):
         return generator, write_back
+    changed_results(FIX)
     return _Elsewhere(generator, device), write_back and (lambda _: write_back(generator))
 
 

@@ -8,7 +8,7 @@ import torchrl.modules as stock
 from torchrl.data import Composite, TensorSpec
 
 from torchrl_devicefix.modules.masks import action_spec
-from torchrl_devicefix.swap import Fix, Upstream, fix
+from torchrl_devicefix.swap import Fix, Upstream, changed_results, fix
 
 FIX = Fix(
     "modules.given_spec",
@@ -27,6 +27,7 @@ class EGreedyGivenSpec(stock.EGreedyModule):
         try:
             return upstream(tensordict)
         finally:
+            changed_results(FIX)
             spec.mask = mask  # type: ignore[union-attr]
 
 

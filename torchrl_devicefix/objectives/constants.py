@@ -13,6 +13,7 @@ from torchrl.objectives import ExponentialQuadraticCost, LossModule
 from torchrl.objectives.value import ValueEstimatorBase
 
 from torchrl_devicefix.objectives.slots import Slot
+from torchrl_devicefix.swap import changed_results
 
 DISCOUNTS = ("gamma", "lmbda", "discount")
 # Their buffers are discounts, slow running averages, or go to kernels that have no half precision.
@@ -71,5 +72,7 @@ def constants_kept(slots: Iterable[Slot]) -> Iterator[None]:
             moved = slot.get()
             if moved is not held:
                 dtype = at_least_single(moved.dtype) if _needs_precision(slot) else moved.dtype
+                if dtype != moved.dtype:
+                    changed_results("losses.discount")
                 source = moved if value.is_meta else value
                 put(slot, source.to(moved.device, dtype), value)

@@ -19,7 +19,7 @@ from torchrl_devicefix.objectives.closures import copy_closure, is_local_functio
 from torchrl_devicefix.objectives.lazy import copy_lazy, placeholder
 from torchrl_devicefix.objectives.slots import entries, is_tensordict, nodes, parts, slots_of, tensordicts_of
 from torchrl_devicefix.objectives.ties import derive, find_ties, mended_ties, restore
-from torchrl_devicefix.swap import Fix, Upstream, adds, fix
+from torchrl_devicefix.swap import Fix, Upstream, adds, changed_results, fix
 
 FIX = Fix(
     "losses.copy",
@@ -38,6 +38,7 @@ class Copies(stock.LossModule):
         for value in vars(self).values():
             map_functions(value, lambda function: copy_closure(function, own, memo))  # deepcopy finds them in memo
         twin.__setstate__(copy.deepcopy(state, memo))
+        changed_results(FIX)
         return twin
 
     @adds(FIX)

@@ -15,7 +15,7 @@ from torchrl_devicefix.objectives.constants import at_least_single, constants_ke
 from torchrl_devicefix.objectives.recasting import Recast, dtype_of
 from torchrl_devicefix.objectives.slots import slots_of
 from torchrl_devicefix.objectives.subclasses import inherit_forward
-from torchrl_devicefix.swap import Fix, Upstream, fix, fix_function
+from torchrl_devicefix.swap import Fix, Upstream, changed_results, fix, fix_function
 
 FIX = Fix(
     "losses.discount",
@@ -56,6 +56,7 @@ class ExactScalars(TorchFunctionMode):
 def _init_with_discount(self: Any, upstream: Upstream, *args: Any, **kwargs: Any) -> None:
     if torch.get_default_dtype() not in (torch.float16, torch.bfloat16):
         return upstream(*args, **kwargs)
+    changed_results(FIX)
     with ExactScalars():
         upstream(*args, **kwargs)
 

@@ -25,7 +25,7 @@ from torchrl_devicefix.objectives.moving import is_blank, move
 from torchrl_devicefix.objectives.parents import ParentLoad, Stage, parent_load, staged
 from torchrl_devicefix.objectives.slots import is_tensordict, slots_of
 from torchrl_devicefix.objectives.ties import Tie, aliases, find_ties, mended_ties, restore, templates
-from torchrl_devicefix.swap import Fix, Upstream, fix
+from torchrl_devicefix.swap import Fix, Upstream, changed_results, fix
 
 FIX = Fix(
     "losses.load",
@@ -236,6 +236,8 @@ def _load_tie(tie: Tie, state: dict[str, Any], prefix: str, assign: bool, errors
             _report_misfit(key, entry, held, errors)
             state[key] = held
     if values and assign:
+        if len(tie.held) > 1:
+            changed_results(FIX)
         _assign(tie, values[0])
     elif values and _is_ours_to_copy(tie):
         with torch.no_grad():

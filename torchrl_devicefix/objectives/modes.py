@@ -6,11 +6,15 @@ from typing import Any
 
 import torchrl.objectives as stock
 from torch import nn
+from torch.nn import RReLU
+from torch.nn.modules.batchnorm import _NormBase
+from torch.nn.modules.dropout import _DropoutNd
 from torchrl.envs import TransformedEnv
+from torchrl.modules import BatchRenorm1d, NoisyLinear
 from torchrl.objectives.value import ValueEstimatorBase
 
 from torchrl_devicefix.objectives.slots import networks_run_by
-from torchrl_devicefix.swap import Fix, Upstream, fix
+from torchrl_devicefix.swap import Fix, Upstream, changed_results, fix, is_unmarked
 
 FIX = Fix(
     "losses.mode",
@@ -19,6 +23,7 @@ FIX = Fix(
 )
 # On a layer that a loss has taken out of training mode. Not on the loss, since another may share the layer.
 _PAUSED = "_paused_by_a_loss"
+_MODAL = (_DropoutNd, _NormBase, RReLU, BatchRenorm1d, NoisyLinear)
 
 
 def _train(self: Any, upstream: Upstream, mode: bool = True) -> Any:
@@ -28,6 +33,8 @@ def _train(self: Any, upstream: Upstream, mode: bool = True) -> Any:
     layers = list(dict.fromkeys(layer for network in networks for layer in network.modules()))
     were_training = [layer for layer in layers if layer.training]
     result = upstream(mode)
+    if not mode and is_unmarked(FIX) and any(_may_heed_its_mode(layer) for layer in layers if layer.training):
+        changed_results(FIX)
     if mode:
         _set_modes([(layer, vars(layer).pop(_PAUSED, False) or layer.training) for layer in layers])
     else:
@@ -46,6 +53,11 @@ def _set_modes(modes: list[tuple[nn.Module, bool]]) -> None:
     for layer, mode in modes:  # the second parent of a shared layer has had the last word
         if layer.training != mode:
             layer.training = mode
+
+
+def _may_heed_its_mode(layer: Any) -> bool:
+    library = type(layer).__module__.partition(".")[0] in ("torch", "tensordict", "torchrl", "torchrl_devicefix")
+    return not library or isinstance(layer, _MODAL) or bool(vars(layer).get("dropout"))
 
 
 class SwitchesModes(stock.LossModule):

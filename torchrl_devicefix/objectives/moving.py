@@ -18,7 +18,7 @@ from torchrl_devicefix.objectives.constants import constants_kept
 from torchrl_devicefix.objectives.lazy import move_lazy
 from torchrl_devicefix.objectives.slots import hidden_networks, parts
 from torchrl_devicefix.objectives.ties import Tie, by_tensor, mended_ties, restore, templates
-from torchrl_devicefix.swap import Fix, Upstream, fix
+from torchrl_devicefix.swap import Fix, Upstream, changed_results, fix, is_unmarked
 
 FIX = Fix(
     "losses.move",
@@ -52,6 +52,8 @@ def move(loss: nn.Module, fn: Convert, move_registered: Callable[[Convert], obje
                     network._apply(conversion.hidden)
     finally:
         restore(loss, ties)
+    if is_unmarked(FIX) and conversion.has_replaced_a_shared_tensor():
+        changed_results(FIX)
     if conversion.leaves_empty:
         for tensor in (own.get() for own, _ in unused):
             if not is_lazy(tensor) and tensor.is_floating_point():
@@ -76,6 +78,10 @@ class _Conversion:
             return not self._fn(torch.empty(1, device="meta")).is_meta
         except RuntimeError:
             return False
+
+    def has_replaced_a_shared_tensor(self) -> bool:
+        replaced = (tie for tie, result in self._results.items() if result is not tie.tensor)
+        return any(len({id(held) for slot, held in tie.held.items() if slot.saved}) > 1 for tie in replaced)
 
     def registered(self, tensor: torch.Tensor) -> torch.Tensor:
         return self._convert(tensor, self._fn)

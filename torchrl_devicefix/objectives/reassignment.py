@@ -24,7 +24,7 @@ from torchrl_devicefix.objectives.registry import children_of, losses_over, may_
 from torchrl_devicefix.objectives.slots import Slot, is_tensordict, slots_of
 from torchrl_devicefix.objectives.ties import Tie, aliases, restore
 from torchrl_devicefix.objectives.torch_hooks import GlobalHook
-from torchrl_devicefix.swap import Fix
+from torchrl_devicefix.swap import Fix, changed_results
 from torchrl_devicefix.swap.overrides import Override, overrides_of
 
 FIX = Fix(
@@ -145,6 +145,7 @@ def _replace(loss: nn.Module, buffers: _Buffers, successors: dict[Slot, torch.Te
                 retired.discard(_storage(new))
         slot.set(new)
     restore(loss, [Tie({slot: new}) for slot, new in successors.items()])
+    changed_results(FIX)
     _thread.changed.add(buffers)
 
 

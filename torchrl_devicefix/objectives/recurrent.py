@@ -11,7 +11,7 @@ from torch import nn
 
 from torchrl_devicefix.devices.backends import is_accelerator
 from torchrl_devicefix.objectives.registry import losses_over, watch_losses
-from torchrl_devicefix.swap import Fix, Upstream, fix_function
+from torchrl_devicefix.swap import Fix, Upstream, changed_results, fix_function
 
 FIX = Fix(
     "losses.recurrent",
@@ -25,6 +25,8 @@ FIX = Fix(
 def _flatten_parameters(layer: nn.RNNBase, upstream: Upstream) -> None:
     if not any(map(_has_other_users, layer._flat_weights)) or next(losses_over(layer), None) is None:
         upstream()
+    elif torch.backends.cudnn.is_acceptable(layer._flat_weights[0]):  # type: ignore[arg-type]
+        changed_results(FIX)
 
 
 def _has_other_users(weight: object) -> bool:

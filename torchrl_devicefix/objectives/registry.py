@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -13,7 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from torchrl.objectives import LossModule
 
 from torchrl_devicefix.objectives.slots import parts
-from torchrl_devicefix.swap import Fix, Upstream, fix_function
+from torchrl_devicefix.swap import Fix, Upstream, after_fork, fix_function
 
 # For each loss, its children when it was last looked at, and all its modules by their id.
 _losses = WeakIdKeyDictionary()
@@ -42,7 +41,7 @@ class _Index:
 
 
 _index = _Index()
-os.register_at_fork(after_in_child=lambda: setattr(_index, "lock", threading.RLock()))
+after_fork(lambda: setattr(_index, "lock", threading.RLock()))
 
 
 def living(objects: WeakIdKeyDictionary) -> list[Any]:

@@ -14,7 +14,7 @@ from torchrl.modules import BatchRenorm1d, NoisyLinear
 from torchrl_devicefix.objectives.slots import functional_pairs, slots_of
 from torchrl_devicefix.objectives.target_leaves import LAZY, Key, recall, remember, selected_keys, tensors_at
 from torchrl_devicefix.objectives.ties import Tie, restore
-from torchrl_devicefix.swap import Fix, StandIn, Upstream, fix
+from torchrl_devicefix.swap import Fix, StandIn, Upstream, changed_results, fix, is_unmarked
 
 FIX = Fix(
     "losses.target_buffers",
@@ -104,14 +104,18 @@ def _carry(updater: Any, name: str, key: tuple[str, ...]) -> None:
     if isinstance(source, LAZY):
         return
     if source.shape != target.shape or source.dtype != target.dtype:  # the network has reassigned it
+        changed_results(FIX)
         slot = next(slot for slot in slots_of(getattr(loss, f"target_{name}")) if slot.key == key)
         slot.set(source.clone())
         restore(loss, [Tie({slot: slot.get()})])
     elif source.layout != torch.strided:
         target.copy_(source)
     elif isinstance(updater, stock.HardUpdate) or not source.is_floating_point():
+        if is_unmarked(FIX) and not _is_plainly_constant(source, target):
+            changed_results(FIX)
         target.data.copy_(source)
     elif not _is_plainly_constant(source, target):
+        changed_results(FIX)
         mixed = _mixed(updater, source, target)
         target.data.copy_(torch.where(mixed.isnan(), source, mixed))  # infinite bounds and masks have no mean
 

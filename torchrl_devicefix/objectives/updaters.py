@@ -17,7 +17,7 @@ from torchrl_devicefix.objectives.half_targets import MixesInFloat32
 from torchrl_devicefix.objectives.shared_targets import CarriesSharedTrunks
 from torchrl_devicefix.objectives.target_buffers import CarriesBuffers
 from torchrl_devicefix.objectives.ties import aliases
-from torchrl_devicefix.swap import Fix, Upstream, fix
+from torchrl_devicefix.swap import Fix, Upstream, changed_results, fix, is_unmarked
 
 FIX = Fix(
     "losses.updaters",
@@ -72,6 +72,8 @@ def _follow(updater: Any) -> None:
         if not _holds_current_tensors(updater):
             _select_again(updater)
     elif not any(mark is updater._targets for mark in _marks(updater)):
+        if is_unmarked(FIX) and not _holds_current_tensors(updater):
+            changed_results(FIX)
         _select_again(updater)
         updater._sources.lock_()
         _marks(updater).append(updater._targets.lock_())

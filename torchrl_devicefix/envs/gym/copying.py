@@ -12,7 +12,7 @@ from torchrl_devicefix.envs.gym.simulation import GymSimulation
 from torchrl_devicefix.simulation.libraries import SET_UP
 from torchrl_devicefix.state import codec, envelope, migrations, resume_warning
 from torchrl_devicefix.state.seeds import seeds_of_run
-from torchrl_devicefix.swap import Fix, Upstream, adds, fix
+from torchrl_devicefix.swap import Fix, Upstream, adds, changed_results, fix
 from torchrl_devicefix.workers.gym_layers import seed_of
 
 FIX = Fix(
@@ -41,6 +41,7 @@ class _Copies(stock.GymWrapper):
         if (saved := state.get(_LEFT_OUT)) is None:
             return
         simulation = GymSimulation(self, self._env)
+        changed_results(FIX)
         try:
             if isinstance(saved, bytes):
                 record = migrations.copy_from_version_2(codec.loads(saved))

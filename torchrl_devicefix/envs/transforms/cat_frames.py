@@ -17,7 +17,7 @@ from torchrl_devicefix.envs.transforms.frame_history import History
 from torchrl_devicefix.envs.transforms.frame_sampler import SampledCatFrames
 from torchrl_devicefix.envs.transforms.frame_tape import SlidingCatFrames
 from torchrl_devicefix.envs.transforms.rollback import Transform
-from torchrl_devicefix.swap import Fix, Upstream, fix, shared
+from torchrl_devicefix.swap import Fix, Upstream, changed_results, fix, shared
 
 STATE = Fix(
     "catframes.state",
@@ -70,6 +70,7 @@ class _StackingCatFrames(torchrl.envs.CatFrames):
         ours = [key for key in outputs if not self.future and _is_mispaired(key, outputs, tensordict, self.dim)]
         if not ours:
             return upstream(tensordict)
+        changed_results(OFFLINE)
         rest = [key for key in outputs if key not in ours]
         twin: Any = object.__new__(type(self))  # sampling threads share `self`
         vars(twin).update(vars(self), _in_keys=rest, _out_keys=[outputs[key] for key in rest])

@@ -10,7 +10,7 @@ from torchrl.envs import EnvCreator
 
 from torchrl_devicefix.envs.transforms.rollback import Transform
 from torchrl_devicefix.state import envelope
-from torchrl_devicefix.swap import Fix, Upstream, adds, fix
+from torchrl_devicefix.swap import Fix, Upstream, adds, changed_results, fix
 from torchrl_devicefix.swap.steering import calling_instances
 
 FIX = Fix(
@@ -37,6 +37,8 @@ class TrajCounter(torchrl.envs.transforms.TrajCounter, Transform):
         note = envelope.note(metadata, _NOTE)
         # An EnvCreator's envs share one counter, which each new env would set back.
         if note and not any(calling_instances(EnvCreator, "__call__")):
+            if prefix and self._traj_count.value != note["count"]:
+                changed_results(FIX)
             self._traj_count.value = note["count"]
             self._initialized |= note["count"] > 0  # so that the saved episode can go on without a reset
 

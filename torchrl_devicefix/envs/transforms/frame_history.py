@@ -11,13 +11,14 @@ from tensordict import TensorDictBase
 from tensordict.utils import NestedKey
 from torch import Tensor
 from torch.nn.parameter import is_lazy
+from torchrl.envs import CatFrames
 
 from torchrl_devicefix.devices.backends import CPU
 from torchrl_devicefix.envs.transforms import lazy_buffers
 from torchrl_devicefix.envs.transforms.lazy_buffers import holds_nothing, lazy_like
 from torchrl_devicefix.state import envelope
 from torchrl_devicefix.state.parent_env import building_parent, env_of, input_spec
-from torchrl_devicefix.swap import Upstream
+from torchrl_devicefix.swap import Upstream, changed_results
 
 # A shape alone cannot tell 3 frames of 4 values from 4 frames of 3, or a batch dimension from a frame's.
 # The state dict's `_metadata`, which stock ignores, says it.
@@ -108,6 +109,8 @@ def clone(transform: Any, upstream: Upstream, history: History) -> Any:
     for name in history.keys:
         buffer = transform._buffers[name]
         twin._buffers[name] = lazy_like(buffer) if is_lazy(buffer) else buffer.detach().clone()
+        if not is_lazy(buffer):
+            changed_results("catframes.state" if isinstance(transform, CatFrames) else "transforms.time_max_pool")
     return twin
 
 

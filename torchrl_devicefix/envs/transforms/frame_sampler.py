@@ -9,7 +9,7 @@ import torchrl.envs
 from torch import Tensor
 from torchrl.data import SliceSampler
 
-from torchrl_devicefix.swap import Fix, Upstream, fix
+from torchrl_devicefix.swap import Fix, Upstream, changed_results, fix
 
 FIX = Fix(
     "catframes.sampler",
@@ -55,6 +55,7 @@ class FirstSteps(SliceSampler):
         drawable = (lengths > skipped).nonzero()[:, 0]
         if not len(drawable):
             return upstream(lengths, starts, stops, frames, count, *args, **kwargs)
+        changed_results(FIX)
         chosen = drawable[torch.randint(len(drawable), (count,), device=device, generator=self._rng)]
         steps = (lengths - skipped)[chosen]
         last = skipped[chosen] + (torch.rand(count, device=device, generator=self._rng) * steps).long().minimum(

@@ -17,7 +17,7 @@ from torchrl_devicefix.envs.transforms.rollback import Transform
 from torchrl_devicefix.state import running_stats
 from torchrl_devicefix.state.parent_env import env_of, input_device
 from torchrl_devicefix.state.running_stats import in_shared_memory, is_lent, leaves, overwrite, suffixed
-from torchrl_devicefix.swap import Fix, Upstream, fix
+from torchrl_devicefix.swap import Fix, Upstream, changed_results, fix
 
 FIX = Fix(
     "transforms.vecnorm",
@@ -81,10 +81,12 @@ class VecNormV2(torchrl.envs.VecNormV2, Transform):
             upstream(state)
         elif self._loc is None:
             upstream(_host_copy(state))
+            changed_results(FIX)
             for name in ("_loc", "_var", "_count"):
                 setattr(self, name, _copy_to(getattr(self, name), self.initialized.device))
         else:
             _load_moments(self, TensorDict(dict(state)).unflatten_keys(self.SEP))
+            changed_results(FIX)
         overwrite(self.initialized, True)
 
 
@@ -138,6 +140,7 @@ class VecNorm(torchrl.envs.VecNorm, Transform, metaclass=_VecNormMeta):
         elif state is not None:
             upstream(_host_copy(state))
             self._td = _copy_to(self._td, input_device(self) or _home(self))
+            changed_results(FIX)
 
 
 def _home(norm: Any) -> torch.device:

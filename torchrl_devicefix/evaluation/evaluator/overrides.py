@@ -23,7 +23,7 @@ from torchrl_devicefix.evaluation.statistics.sources import has_named_source, re
 from torchrl_devicefix.evaluation.streams import note_seeding, streams_left_alone
 from torchrl_devicefix.evaluation.videos import dump_videos
 from torchrl_devicefix.state.running_stats import normalisers_of
-from torchrl_devicefix.swap import Fix, Upstream, fix, fix_function
+from torchrl_devicefix.swap import Fix, Upstream, changed_results, fix, fix_function
 from torchrl_devicefix.swap.steering import shadowed
 from torchrl_devicefix.workers.calls import call_in_workers
 
@@ -67,6 +67,8 @@ class _Evaluator(Evaluator):
         session, request = session_of(self._backend), Request(upstream(weights, weights_dict))
         if has_named_source(self) or session.takes_statistics:
             request.statistics = read_statistics(self)
+            if request.statistics and not has_named_source(self):
+                changed_results("evaluator.hook")
         session.prepare(request, self._backend._env)
         return request
 
@@ -74,6 +76,7 @@ class _Evaluator(Evaluator):
     def _finalize(self, upstream: Upstream, raw: dict[str, Any]) -> dict[str, Any]:
         if isinstance(self._backend, _RayEvalBackend):
             ray_backend.finish(self._backend, raw.get("_step"), self._dump_video)
+        changed_results("evaluator.ray" if isinstance(self._backend, _RayEvalBackend) else FIX)
         return upstream(raw)
 
     @fix(FIX)

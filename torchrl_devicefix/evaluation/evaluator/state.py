@@ -14,8 +14,8 @@ from torchrl_devicefix.evaluation.evaluator.session import session_of
 from torchrl_devicefix.evaluation.statistics.sources import read_statistics
 from torchrl_devicefix.state import envelope, resume_warning
 from torchrl_devicefix.state.env_snapshot import obstacles
-from torchrl_devicefix.state.transaction import transaction
-from torchrl_devicefix.swap import Fix, Upstream, fix
+from torchrl_devicefix.state.transaction import on_success, transaction
+from torchrl_devicefix.swap import Fix, Upstream, changed_results, fix
 
 FIX = Fix(
     "evaluator.state",
@@ -59,6 +59,7 @@ def load_with_env(evaluator: Any, state: Mapping[str, Any], load_the_rest: Calla
             resume_warning.warn("The evaluation env starts afresh, since it was saved with another backend.")
         elif record is not None:
             kept_record_of(backend).make_due(record)
+            on_success(changed_results, FIX)
             # At once where that can be: by the next evaluation, what the env shares with training has moved on.
             if getattr(backend, "_env", None) is not None and "_session" in vars(backend) and not evaluator.pending:
                 session_of(backend).load_now(backend, read_statistics(evaluator))

@@ -26,7 +26,7 @@ from torchrl_devicefix.evaluation.recorder.stand_in import env_stand_in
 from torchrl_devicefix.evaluation.rollouts import module_behind
 from torchrl_devicefix.evaluation.statistics.sources import join_trainer
 from torchrl_devicefix.evaluation.streams import Moment, note_seeding, streams_left_alone, streams_of
-from torchrl_devicefix.swap import Fix, Upstream, fix, fix_function
+from torchrl_devicefix.swap import Fix, Upstream, changed_results, fix, fix_function
 from torchrl_devicefix.swap.steering import shadowed
 
 EVALUATION = Fix(
@@ -74,6 +74,7 @@ class _Evaluation(_Stock):
                 evaluating(module, env) as blank,
                 shadowed(self, environment=env_stand_in(env, self.log_keys), policy_exploration=policy),
             ):
+                changed_results(EVALUATION)
                 warn_of_blank(blank)
                 return upstream(batch)
 
@@ -89,7 +90,9 @@ class _Evaluation(_Stock):
 class _Deterministic(_Stock):
     @fix(DETERMINISTIC)
     def __init__(self, upstream: Upstream, **kwargs: Any) -> None:
-        kwargs.setdefault("exploration_type", ExplorationType.DETERMINISTIC)
+        if "exploration_type" not in kwargs:
+            kwargs["exploration_type"] = ExplorationType.DETERMINISTIC
+            changed_results(DETERMINISTIC)
         upstream(**kwargs)
 
 
@@ -161,3 +164,4 @@ def _replace_copies(recorder: _Stock, trainer: torchrl.trainers.Trainer) -> None
             policy = policy()
     if isinstance(policy, torch.nn.Module):
         recorder.policy_exploration = trained_policy(policy, trainer)
+        changed_results(HYDRA_POLICY)

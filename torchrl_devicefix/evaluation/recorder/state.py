@@ -14,7 +14,7 @@ from torchrl_devicefix.state import envelope, resume_warning
 from torchrl_devicefix.state.env_snapshot import obstacles
 from torchrl_devicefix.state.stateful import YES, guard_attributes
 from torchrl_devicefix.state.transaction import held_to_the_end, on_success, transaction
-from torchrl_devicefix.swap import Fix, Upstream, adds, fix
+from torchrl_devicefix.swap import Fix, Upstream, adds, changed_results, fix
 from torchrl_devicefix.swap.steering import shadowed
 
 FIX = Fix(
@@ -51,6 +51,7 @@ class RecorderState(LogValidationReward):
             def load_env(state: Any) -> None:
                 if not load_into(env, (record or {}).get("env"), state).another_run and record is not None:
                     streams_of(self).load_state_dict(record.get("random", {}))
+                    on_success(changed_results, FIX)
 
             with shadowed(self, environment=SimpleNamespace(load_state_dict=load_env)):
                 upstream(state_dict)

@@ -7,7 +7,7 @@ from typing import Any
 from tensordict import TensorDictBase
 from torchrl.trainers import LogValidationReward
 
-from torchrl_devicefix.swap import Fix, Upstream, fix
+from torchrl_devicefix.swap import Fix, Upstream, changed_results, fix
 from torchrl_devicefix.swap.steering import shadowed
 
 FIX = Fix(
@@ -33,5 +33,6 @@ class WholeEpisodes(LogValidationReward):
             logs = upstream(batch)
         rewards, whole = logs.pop(_REWARDS), logs.pop(_DONES).flatten(1).any(1)  # a row for each episode
         if whole.any() and not whole.all():
+            changed_results(FIX)
             logs["total_" + names[_REWARD]] = rewards[whole].sum(1).mean()
         return logs

@@ -18,6 +18,7 @@ import numpy as np
 
 from torchrl_devicefix.envs.dm_control.fast.suite_step import report_warnings
 from torchrl_devicefix.envs.dm_control.tasks.formulas import Arrays
+from torchrl_devicefix.swap import after_fork
 
 _TERRAIN = "hfield_data"  # MuJoCo keeps no rows of it, so simulations with a terrain each need a whole model
 _NO_STAGE = 0  # mjSTAGE_NONE
@@ -231,4 +232,4 @@ def _leave_the_parents_threads() -> None:
 
 
 _started: weakref.WeakSet[Pool] = weakref.WeakSet()
-os.register_at_fork(after_in_child=_leave_the_parents_threads)
+after_fork(_leave_the_parents_threads)

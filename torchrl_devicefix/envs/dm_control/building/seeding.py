@@ -12,6 +12,7 @@ import torch
 from torchrl_devicefix.envs.dm_control.layers import has_random_maze, is_composer, layers
 from torchrl_devicefix.envs.dm_control.simulation import DRAWN_BY_LQR
 from torchrl_devicefix.simulation.streams import streams_within
+from torchrl_devicefix.swap import changed_results
 
 _DRAWN = "_model_drawn_without_seed"
 
@@ -64,6 +65,7 @@ def redraw_model(env: Any, seed: int) -> None:
     if _DRAWN in vars(env):
         from dm_control import suite
 
+        changed_results("dm_control.drawn_model")
         seeded = suite.load(env.env_name, env.task_name, {"random": seed}).physics.model
         for name, as_drawn in vars(env).pop(_DRAWN).items():
             own = getattr(env.physics.model, name)

@@ -11,7 +11,7 @@ from torchrl_devicefix.envs.dm_control.building import arguments, seeding
 from torchrl_devicefix.simulation.streams import streams_within
 from torchrl_devicefix.state.classes import is_a
 from torchrl_devicefix.state.seeds import note_seed
-from torchrl_devicefix.swap import Fix, Upstream, fix
+from torchrl_devicefix.swap import Fix, Upstream, changed_results, fix
 
 FIX = Fix(
     "dm_control.any_env",
@@ -58,6 +58,7 @@ class _AnyEnv(stock.DMControlWrapper):
         built = upstream(env, *args, **kwargs)
         if seed is not None:
             seeding.seed_streams(env, seed)
+            changed_results("dm_control.any_env")
         note_seed(self, given)
         return built
 
