@@ -1,6 +1,6 @@
 import re
 
-import torchrl
+import torchrl.data
 
 from tests.processes import python
 from torchrl_devicefix.swap.catalogue import all_fixes, call_hook

@@ -5,7 +5,7 @@ import torch
 from tensordict import TensorDict
 from torch import nn
 from torchrl.data import OneHot
-from torchrl.modules import EGreedyModule, QValueActor
+from torchrl.modules import BatchRenorm1d, EGreedyModule, QValueActor, reset_noise
 from torchrl.objectives import DQNLoss, HardUpdate, SoftUpdate
 
 from tests.processes import python
@@ -29,6 +29,11 @@ def hard(loss):
     return HardUpdate(loss, value_network_update_interval=1)
 
 
+def renormalise(batches):
+    layer = BatchRenorm1d(2, warmup_steps=4)
+    [layer(torch.rand(3, 2)) for _ in range(batches)]
+
+
 def anneal(steps):
     module = EGreedyModule(OneHot(2), eps_init=1.0, eps_end=0.0, annealing_num_steps=steps)
     [module.step(2) for _ in range(20)]
@@ -42,6 +47,9 @@ def anneal(steps):
         (lambda: learn(nn.Dropout()), {"losses.mode"}),
         (lambda: learn(nn.BatchNorm1d(2)), {"losses.mode", "losses.target_buffers"}),
         (lambda: learn(nn.BatchNorm1d(2), hard), {"losses.mode", "losses.target_buffers"}),
+        (lambda: learn(nn.ReLU(), then=lambda loss: loss.apply(reset_noise)), {"losses.apply"}),
+        (lambda: renormalise(4), set()),
+        (lambda: renormalise(9), {"modules.batch_renorm"}),
         (lambda: anneal(16), set()),
         (lambda: anneal(1000), {"exploration.annealing"}),
     ],

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 from torchrl.weight_update import SharedMemWeightSyncScheme
 
-from torchrl_devicefix.swap import Fix, Upstream, fix
+from torchrl_devicefix.swap import Fix, Upstream, changed_results, fix
 
 FIX = Fix(
     "collectors.recurrent_weights",
@@ -22,5 +22,7 @@ class _Scheme(SharedMemWeightSyncScheme):
         upstream(**kwargs)
         shared = getattr(self, "_receiver_shared_weights", None)
         layers = self.model.modules() if shared is not None and isinstance(self.model, nn.Module) else ()
-        if any(isinstance(layer, nn.RNNBase) for layer in layers):
+        if recurrent := [layer for layer in layers if isinstance(layer, nn.RNNBase)]:
+            if not all(weight.is_cpu for layer in recurrent for weight in layer.parameters()):
+                changed_results(FIX)
             self._receiver_shared_weights = shared.apply(lambda weight: weight.data)  # type: ignore[union-attr]

@@ -8,7 +8,7 @@ import torch
 from tensordict import TensorDictBase
 from torchrl.data.datasets import atari_dqn as stock
 
-from torchrl_devicefix.swap import Fix, Upstream, fix
+from torchrl_devicefix.swap import Fix, Upstream, changed_results, fix
 
 FIX = Fix(
     "datasets.atari_order",
@@ -25,4 +25,7 @@ class _Storage(stock._AtariStorage):
         if not index.ndim:
             return rows
         files = torch.bucketize(index.contiguous(), self.frames_per_split[1:, 1].contiguous(), right=True)
-        return rows[files.argsort(stable=True).argsort()] if (files.diff() < 0).any() else rows
+        if not (files.diff() < 0).any():
+            return rows
+        changed_results(FIX)
+        return rows[files.argsort(stable=True).argsort()]

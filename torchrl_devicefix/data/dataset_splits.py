@@ -9,7 +9,7 @@ from tensordict import TensorDictBase
 from torchrl.collectors.utils import split_trajectories
 from torchrl.data import datasets as stock
 
-from torchrl_devicefix.swap import Fix, Upstream, fix
+from torchrl_devicefix.swap import Fix, Upstream, changed_results, fix
 
 FIX = Fix(
     "datasets.splits",
@@ -24,7 +24,10 @@ class _Roboset(stock.RobosetExperienceReplay):
     @fix(FIX)
     def _download_and_preproc(self, upstream: Upstream) -> TensorDictBase:
         rows = upstream()
-        return self._make_split() if self.split_trajs else rows
+        if not self.split_trajs:
+            return rows
+        changed_results(FIX)
+        return self._make_split()
 
 
 class _VD4RL(stock.VD4RLExperienceReplay):
@@ -34,4 +37,5 @@ class _VD4RL(stock.VD4RLExperienceReplay):
         if folder.name != Path(dataset_id).name + _SUFFIX:
             return upstream(dataset_id, data_path, num_workers)
         rows = upstream(dataset_id, folder.with_name(Path(dataset_id).name), num_workers)
+        changed_results(FIX)
         return split_trajectories(rows).memmap_(folder)

@@ -10,7 +10,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torchrl.data.datasets import minari_data as stock
 
-from torchrl_devicefix.swap import Fix, Upstream, fix, fix_function
+from torchrl_devicefix.swap import Fix, Upstream, changed_results, fix, fix_function
 from torchrl_devicefix.swap.overrides import add_function
 
 FIX = Fix(
@@ -34,6 +34,7 @@ class _Minari(stock.MinariExperienceReplay):
     @fix(FIX)
     def _load(self, upstream: Upstream) -> TensorDictBase:
         _refuse_zeros(self)
+        changed_results(FIX)  # stock would have written zeros
         return upstream()
 
     @fix(FIX)
@@ -46,6 +47,7 @@ class _Minari(stock.MinariExperienceReplay):
 @fix_function(FIX, "memmap_like", cast(Any, TensorDict))
 def _memmap_like(data: TensorDict, upstream: Upstream, prefix: Any = None, *args: Any, **kwargs: Any) -> Any:
     if prefix is not None and prefix == _destination.get():
+        changed_results(FIX)
         return data.memmap(prefix, *args, **kwargs)
     return upstream(prefix, *args, **kwargs)
 

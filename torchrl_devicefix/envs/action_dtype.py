@@ -9,7 +9,7 @@ from tensordict import TensorDictBase
 from torchrl.data import TensorSpec
 from torchrl.envs import EnvBase
 
-from torchrl_devicefix.swap import Fix, Upstream, fix, fix_function
+from torchrl_devicefix.swap import Fix, Upstream, changed_results, fix, fix_function
 
 FIX = Fix(
     "envs.autocast",
@@ -25,6 +25,7 @@ def _step(env: EnvBase, upstream: Upstream, tensordict: TensorDictBase) -> Tenso
         for key in env.action_keys:
             action = tensordict.get(key, None)
             if (widened := _in_dtype_of(env.full_action_spec[key], action)) is not action:
+                changed_results(FIX)
                 tensordict.set(key, widened)
     return upstream(tensordict)
 

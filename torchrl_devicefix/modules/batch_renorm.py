@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torchrl.modules as stock
 
-from torchrl_devicefix.swap import Fix, Upstream, fix
+from torchrl_devicefix.swap import Fix, Upstream, changed_results, fix, is_unmarked
 
 FIX = Fix(
     "modules.batch_renorm",
@@ -23,8 +23,16 @@ class _BatchRenorm1d(stock.BatchRenorm1d):
             return upstream(x)
         _stop_counter(self)  # a checkpoint's may have run on
         output = upstream(x)
+        if is_unmarked(FIX) and _may_have_run_on(self):
+            changed_results(FIX)
         _stop_counter(self)
         return output
+
+
+def _may_have_run_on(layer: Any) -> bool:
+    """A counter on a device, or one for each member of an ensemble, is not read."""
+    counter = layer.num_batches_tracked
+    return not counter.is_cpu or torch._C._functorch.is_batchedtensor(counter) or bool(counter > layer.warmup_steps)
 
 
 def _stop_counter(layer: Any) -> None:

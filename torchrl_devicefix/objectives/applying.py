@@ -14,7 +14,7 @@ from torchrl.objectives.value import ValueEstimatorBase
 
 from torchrl_devicefix.objectives.slots import Slot, functional_networks, functional_pairs, networks_run_by
 from torchrl_devicefix.objectives.ties import aliases, has_own_members
-from torchrl_devicefix.swap import Fix, Upstream, fix
+from torchrl_devicefix.swap import Fix, Upstream, changed_results, fix
 
 FIX = Fix(
     "losses.apply",
@@ -42,6 +42,7 @@ def _apply_to_networks(self: Any, upstream: Upstream, fn: Visit) -> Any:
     seen = set(registered)
     for network in [network for module in registered for network in networks_run_by(module)]:
         for layer in _children_first(network, seen):
+            changed_results(FIX)
             fn(layer)
     for module in registered:
         _apply_to_members(module, fn)

@@ -12,7 +12,7 @@ from torch.nn.parameter import is_lazy
 from torchrl.objectives import utils
 
 from torchrl_devicefix.objectives.slots import pairs_of
-from torchrl_devicefix.swap import Fix, Upstream, fix
+from torchrl_devicefix.swap import Fix, Upstream, changed_results, fix
 
 FIX = Fix(
     "losses.frozen",
@@ -36,6 +36,7 @@ class KeepsFrozenMembers(stock.LossModule):
                 continue
             originals = [weights.get(leaf.key) for weights in given]
             if not any(weight.requires_grad for weight in originals):
+                changed_results(FIX)
                 members.requires_grad_(False).data.copy_(torch.stack(originals))
                 if targets is not None:
                     targets.get(leaf.key).data.copy_(members)  # type: ignore[operator]
@@ -49,6 +50,7 @@ class _HoldOutNet(utils.hold_out_net):
         weights = list(network.parameters())
         trained = [weight for weight in weights if weight.requires_grad]
         if trained and len(trained) < len(weights):
+            changed_results(FIX)
             self.mode = True
             if not torch.compiler.is_dynamo_compiling():  # there upstream swaps the weights, and sets no flag
                 self.network = nn.Module()

@@ -17,7 +17,7 @@ from torchrl_devicefix.objectives.target_buffers import CARRIED
 from torchrl_devicefix.objectives.target_leaves import LAZY, recall, remember, selected_keys, tensors_at
 from torchrl_devicefix.state import envelope
 from torchrl_devicefix.state.compiled_keys import plain_name
-from torchrl_devicefix.swap import Fix, Upstream, fix
+from torchrl_devicefix.swap import Fix, Upstream, changed_results, fix
 
 FIX = Fix(
     "losses.half_targets",
@@ -34,6 +34,7 @@ class MixesInFloat32(stock.SoftUpdate):
     def step(self: Any, upstream: Upstream) -> None:
         if not (halves := _half_targets(self)):
             return upstream()
+        changed_results(FIX)
         sums = [_sum_for(self.loss_module, path, target) for path, _, target in halves]
         upstream()
         with torch.no_grad():

@@ -16,7 +16,7 @@ from torchrl_devicefix.objectives import graph_breaks
 from torchrl_devicefix.objectives.registry import losses_over, watch_losses
 from torchrl_devicefix.objectives.slots import functional_networks
 from torchrl_devicefix.objectives.ties import aliases
-from torchrl_devicefix.swap import Fix, Upstream, fix, fix_function
+from torchrl_devicefix.swap import Fix, Upstream, changed_results, fix, fix_function
 
 FIX = Fix(
     "losses.noise",
@@ -59,6 +59,7 @@ class _NoisyLinear(NoisyLinear):
     @fix(FIX)
     def weight(self, upstream: Upstream) -> torch.Tensor:  # type: ignore[override]
         if self.training and _thread.is_in_a_loss:
+            changed_results(FIX)
             return self.weight_mu + self.weight_sigma * self.weight_epsilon.clone()
         return upstream()
 
@@ -79,6 +80,7 @@ class _NoisyLinear(NoisyLinear):
 
 def _reset_copies(layer: Any) -> None:
     for noise in _other_noises(layer):
+        changed_results(FIX)
         stand_in = copy.copy(layer)
         vars(stand_in)["_buffers"] = noise
         stand_in.reset_noise()

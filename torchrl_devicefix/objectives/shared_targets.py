@@ -10,7 +10,7 @@ from torch import nn
 
 from torchrl_devicefix.objectives.slots import functional_pairs
 from torchrl_devicefix.objectives.target_leaves import selected_keys, tensors_at
-from torchrl_devicefix.swap import Fix, Upstream, fix
+from torchrl_devicefix.swap import Fix, Upstream, changed_results, fix
 
 FIX = Fix(
     "losses.shared_targets",
@@ -31,6 +31,7 @@ class CarriesSharedTrunks(stock.TargetNetUpdater):
             if own.get().requires_grad and not isinstance(leaf.get(), nn.Parameter)
         ]
         if missed := [view for view in views if view[0] in self._source_names and view not in selected]:
+            changed_results(FIX)
             tensors = {(name, *key): tensors_at(loss, name, key) for name, key in (*selected, *missed)}
             self._sources = TensorDict({key: source for key, (source, _) in tensors.items()}).lock_()
             targets = {(f"target_{name}", *key): target for (name, *key), (_, target) in tensors.items()}

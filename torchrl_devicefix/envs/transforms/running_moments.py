@@ -8,7 +8,7 @@ import torch
 from torchrl.envs.transforms.rnd import RunningMeanStd
 from torchrl.modules import ValueNorm
 
-from torchrl_devicefix.swap import Fix, Upstream, fix_function
+from torchrl_devicefix.swap import Fix, Upstream, changed_results, fix_function
 
 FIX = Fix(
     "transforms.running_moments",
@@ -24,5 +24,6 @@ def _apply(self: Any, upstream: Upstream, *args: Any, **kwargs: Any) -> Any:
     for name, old in before.items():
         new = self._buffers[name]
         if new is not None and new.dtype in (torch.bfloat16, torch.float16):
+            changed_results(FIX)
             self._buffers[name] = (new if old.is_meta else old).to(new.device, torch.float32)
     return result
