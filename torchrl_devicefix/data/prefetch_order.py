@@ -23,7 +23,7 @@ from torchrl import data
 from torchrl.data.replay_buffers.replay_buffers import base, prioritized, prioritized_tensordict, tensordict
 
 from torchrl_devicefix.devices.backends import started_devices
-from torchrl_devicefix.evaluation.streams import _DrawingFrom, _has_generators
+from torchrl_devicefix.evaluation.streams import DrawingFrom, has_generators
 from torchrl_devicefix.state import codec
 from torchrl_devicefix.state.streams import read_streams
 from torchrl_devicefix.swap import Fix, Upstream, changed_results, fix, fix_function
@@ -166,9 +166,9 @@ def _seed_for_a_batch(buffer: Any) -> int:
 
 @contextlib.contextmanager
 def _own_streams(seed: int) -> Iterator[dict[str, torch.Generator]]:
-    names = filter(_has_generators, ["cpu", *map(str, started_devices())])
+    names = filter(has_generators, ["cpu", *map(str, started_devices())])
     generators = {name: torch.Generator(name).manual_seed(seed) for name in names}
-    _push_mode(_DrawingFrom(generators))  # not `with`, which sets flags of the whole process without a lock
+    _push_mode(DrawingFrom(generators))  # not `with`, which sets flags of the whole process without a lock
     try:
         yield generators
     finally:

@@ -149,14 +149,14 @@ def _in_place_of_the_defaults(states: dict[str, Any], end: dict[str, Any]) -> It
 
 @contextmanager
 def _from_generators(states: dict[str, Any], end: dict[str, Any]) -> Iterator[None]:
-    generators = {name: torch.Generator(name).set_state(own) for name, own in states.items() if _has_generators(name)}
+    generators = {name: torch.Generator(name).set_state(own) for name, own in states.items() if has_generators(name)}
     _current.generators = generators
-    with _DrawingFrom(generators):
+    with DrawingFrom(generators):
         yield
     end |= {name: generator.get_state() for name, generator in generators.items()}
 
 
-class _DrawingFrom(TorchDispatchMode):
+class DrawingFrom(TorchDispatchMode):
     """torch keeps its modes for each thread, and its default generators for the whole process."""
 
     supports_higher_order_operators = True
@@ -195,7 +195,7 @@ def _with_generator(func: Any) -> Any:
     return next((own for own in taking if arguments(own) == arguments(func)), None)
 
 
-def _has_generators(device: str) -> bool:
+def has_generators(device: str) -> bool:
     """A backend may have a default stream, and no way to make another."""
     try:
         torch.Generator(device)
