@@ -11,11 +11,15 @@ import runpy
 import sys
 from importlib.machinery import SourceFileLoader
 from types import ModuleType
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from torchrl_devicefix.cli.closing_line import ClosingLine
 
 
 class Simulation(NamedTuple):
     gpus: int | None
+    gpu_memory: int | None
     late_copies: bool
     no_float64: bool
 
@@ -26,8 +30,7 @@ def run(program: str, arguments: list[str], *, is_module: bool, simulation: Simu
         print(f"torchrl-devicefix: can't open file {os.path.abspath(program)!r}: no such file", file=sys.stderr)
         return 2
     with contextlib.ExitStack() as stack:
-        if simulation:
-            _simulate(simulation, stack)
+        closing_line = _simulate(simulation, stack) if simulation else None
         if transfers:
             from torchrl_devicefix.diagnostics import count_transfers
 
@@ -37,14 +40,21 @@ def run(program: str, arguments: list[str], *, is_module: bool, simulation: Simu
             _execute(program, arguments, is_module)
             if simulation:
                 sys.modules["torch"].sim.synchronize()  # which checks the uploads that nothing has waited for
+        except KeyboardInterrupt as interrupt:
+            if closing_line:
+                closing_line.note_failure(interrupt)
+            raise
         except SystemExit as request:
+            if request.code and closing_line:
+                closing_line.note_failure(request)
             if request.code and request.__context__:  # Hydra prints the error itself and then exits
                 _explain(request.__context__)
             raise
         except Exception as error:
-            if simulation:
+            if closing_line:
                 from torchrl_devicefix.testing.simulator.cuda.tensors import reword
 
+                closing_line.note_failure(error)
                 reword(error)
             _print_traceback(error)
             _explain(error)
@@ -52,17 +62,23 @@ def run(program: str, arguments: list[str], *, is_module: bool, simulation: Simu
     return 0
 
 
-def _simulate(simulation: Simulation, stack: contextlib.ExitStack) -> None:
-    from torchrl_devicefix.testing import late_copies, no_float64, simulated_device
-    from torchrl_devicefix.testing.simulator import tally
+def _simulate(simulation: Simulation, stack: contextlib.ExitStack) -> ClosingLine:
+    from torchrl_devicefix.cli.closing_line import ClosingLine
 
-    simulated_device(as_cuda=True, gpus=simulation.gpus)
-    summary = stack.enter_context(tally.counting())
-    stack.callback(lambda: print(f"torchrl-devicefix: {summary()}", file=sys.stderr))
+    closing_line = ClosingLine()  # before torch, whose exit handlers then run earlier
+    try:
+        from torchrl_devicefix.testing import late_copies, no_float64
+        from torchrl_devicefix.testing.simulator.registration import pose_at_start
+
+        pose_at_start(simulation.gpus, simulation.gpu_memory)
+    except BaseException:
+        closing_line.note_failed_set_up()
+        raise
     if simulation.late_copies:
         stack.enter_context(late_copies())
     if simulation.no_float64:
         stack.enter_context(no_float64())
+    return closing_line
 
 
 def _execute(program: str, arguments: list[str], is_module: bool) -> None:

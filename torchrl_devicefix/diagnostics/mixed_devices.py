@@ -6,7 +6,6 @@ It reads only the traceback, so it costs nothing until there is one, and needs n
 from __future__ import annotations
 
 import itertools
-import re
 import sys
 from collections.abc import Hashable, Iterable, Iterator
 from types import TracebackType
@@ -14,15 +13,10 @@ from typing import Any
 
 import torch
 
+from torchrl_devicefix.diagnostics.errors import MIXED_DEVICES, causes
 from torchrl_devicefix.diagnostics.failing_line import operands
 from torchrl_devicefix.diagnostics.sources import library_path, source_line
 
-_MIXED = re.compile(
-    r"(same|different|two|other) devices?\b|devices? (mismatch|differ|must match)"
-    r"|input type \(.*\) and (weight|bias) type \(.*(cuda|mps|xpu).*\)|input type \(.*(cuda|mps|xpu).*\) and"
-    r"|placeholder storage has not been allocated on|is on \S+,? (device )?but|expected (a )?device .* but",
-    re.IGNORECASE,
-)
 _OUR_KERNELS = ("torchrl_devicefix/diagnostics/", "torchrl_devicefix/testing/simulator/")
 _CALL_COMPILED_CODE = ("/eval_frame.py", "/external_utils.py")
 _NAMES_A_SIDE = 12
@@ -37,19 +31,11 @@ def explain_mixed_devices(error: BaseException | None = None) -> str | None:
     """
     error = error or sys.exc_info()[1] or getattr(sys, "last_value", None)
     try:
-        chain = [cause for cause in _causes(error) if cause.__traceback__]
-        mixed = [index for index, cause in enumerate(chain) if _MIXED.search(str(cause))]
+        chain = [cause for cause in causes(error) if cause.__traceback__]
+        mixed = [index for index, cause in enumerate(chain) if MIXED_DEVICES.search(str(cause))]
         return _explain(list(_entries(chain[: mixed[-1] + 1]))) if mixed else None
     except Exception:
         return None
-
-
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    seen = set()
-    while error is not None and id(error) not in seen:
-        seen.add(id(error))
-        yield error
-        error = error.__cause__ or error.__context__
 
 
 def _entries(chain: list[BaseException]) -> Iterator[TracebackType]:

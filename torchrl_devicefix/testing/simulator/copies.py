@@ -8,7 +8,7 @@ import torch
 
 from torchrl_devicefix.devices.backends import CPU
 from torchrl_devicefix.diagnostics.traffic import as_tensor
-from torchrl_devicefix.testing.simulator import capture, in_flight, memory, options, tally, waits
+from torchrl_devicefix.testing.simulator import capture, in_flight, layouts, memory, options, tally, waits
 from torchrl_devicefix.testing.simulator.memory import DEVICE, on_device, to_host
 
 
@@ -42,6 +42,8 @@ def to_copy(source: Any, *, device: Any = None, non_blocking: bool = False, **kw
         is_direct = memory.is_pinned(source) if source.is_cpu else pinned or device in memory.slots
         graph = _start(source, device, non_blocking, is_direct)
         result = graph.record(_to_copy, (source, device), kwargs) if graph else _to_copy(source, device, **kwargs)
+        if not layouts.is_dense(result):
+            return result
         if non_blocking and result.is_cpu and not graph:
             _arrive_late(result)
         return memory.pin(result) if pinned and result.is_cpu else result
@@ -64,7 +66,7 @@ def _start(source: torch.Tensor, target: torch.device, non_blocking: bool, is_di
         )
     if not non_blocking:
         waits.wait(device)
-    elif source.is_cpu and not graph:
+    elif source.is_cpu and not graph and layouts.is_dense(source):
         in_flight.land_before(source, upload=True)
         if is_direct and (device != DEVICE or "late_copies" in options.active):
             in_flight.watch(source)
@@ -72,11 +74,13 @@ def _start(source: torch.Tensor, target: torch.device, non_blocking: bool, is_di
 
 
 def _copy(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+    __tracebackhide__ = True
     (to_host(target) if on_device(target) else target).copy_(to_host(source) if on_device(source) else source)
     return target
 
 
 def _to_copy(source: torch.Tensor, device: torch.device, **kwargs: Any) -> torch.Tensor:
+    __tracebackhide__ = True
     stays = device in memory.slots
     host = to_host(source) if on_device(source) else source
     result = torch.ops.aten._to_copy.default(host, device=CPU if stays else device, **kwargs)

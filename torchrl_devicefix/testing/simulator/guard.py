@@ -39,6 +39,7 @@ def run_backward_in_the_callers_thread() -> None:
 
     @functools.wraps(run_backward)
     def run(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
         try:
             with torch.autograd.set_multithreading_enabled(False):
                 return run_backward(*args, **kwargs)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -11,13 +12,17 @@ import torch
 from torchrl_devicefix.devices.backends import CPU
 from torchrl_devicefix.diagnostics.traffic import RULES, as_tensor
 from torchrl_devicefix.testing.simulator import (
+    NotSimulatedError,
     capture,
     copies,
     draws,
+    extra_kernels,
     fused_cells,
+    layouts,
     memory,
     missing_kernels,
     tally,
+    usage,
     waits,
 )
 from torchrl_devicefix.testing.simulator.memory import DEVICE, on_device, to_host
@@ -37,18 +42,19 @@ _METADATA_ONLY = (
     "set_.source_Storage",
     "set_.source_Storage_storage_offset",
     "is_set_to",
+    "_nested_view_from_buffer",
 )
 # These have no CPU kernel of their own, and choose one by the device.
 _CONVOLUTIONS = ("convolution", "_convolution", "convolution_backward")
 # Batch normalisation writes to these, though its schema does not say so.
 _CHANGED_UNDECLARED = {"running_mean", "running_var"}
+_HOST_IS_FULL = re.compile(r"DefaultCPUAllocator: .* allocate (\d+) bytes")
 _HOST_AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)
 
 
 def register() -> tuple[torch.library.Library, ...]:
     """Give the device its kernels. They last for as long as the returned libraries do."""
-    with_cpu_kernel = torch._C._dispatch_get_registrations_for_dispatch_key("CPU")  # type: ignore[arg-type]
-    names = [name.removeprefix("aten::") for name in with_cpu_kernel if name.startswith("aten::")]
+    names = [*_registered_for("CPU"), *extra_kernels.names()]
     # A kernel each, because a fallback written in Python fails while a TorchDispatchMode is on the stack.
     kernels: dict[str, Callable[..., Any]] = {
         name: functools.partial(_run_by_name, name) for name in (*names, *_CONVOLUTIONS)
@@ -70,11 +76,23 @@ def register() -> tuple[torch.library.Library, ...]:
         library.impl(name, kernel, "PrivateUse1")
     for name, kernel in composites.items():
         library.impl(name, kernel, "AutogradPrivateUse1")
+    for layout, shell_only in layouts.SHELL_ONLY.items():
+        host_key = torch._C.DispatchKeySet(torch._C._parse_dispatch_key(f"{layout}CPU"))  # type: ignore[attr-defined]
+        for name in {*_registered_for(f"{layout}CPU"), "_to_copy"}:
+            kernel = copies.to_copy if name == "_to_copy" else functools.partial(_run_by_name, name)
+            if name in shell_only.split():
+                kernel = functools.partial(operator(name).redispatch, host_key)
+            library.impl(name, kernel, f"{layout}PrivateUse1")
     library.impl("_pin_memory", lambda tensor, device=None: memory.pin(tensor.clone()), "CPU")
     library.impl("is_pinned", memory.is_pinned, "CPU")
     everything.fallback(_run, "PrivateUse1")  # for the operators of extensions
     everything.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
     return library, everything
+
+
+def _registered_for(key: Any) -> list[str]:
+    names = torch._C._dispatch_get_registrations_for_dispatch_key(key)
+    return [name.removeprefix("aten::") for name in names if name.startswith("aten::")]
 
 
 def operator(name: str) -> Op:
@@ -97,6 +115,7 @@ class _HostKernel:
     def __init__(self, op: Op) -> None:
         self._op = op
         self._name = op.overloadpacket.__name__
+        self._as_on_cuda = extra_kernels.host_kernel(op)
         self._mixing = MixingRule(op)
         self._traffic = RULES.get(op.name().removeprefix("aten::"))
         self._draws = torch.Tag.nondeterministic_seeded in op.tags
@@ -115,7 +134,7 @@ class _HostKernel:
             waits.wait(device)
         args = self._with_numbers_as_tensors(args)
         if device != DEVICE:
-            missing_kernels.check(self._name, args)
+            missing_kernels.check(self._name.removesuffix("_"), args)
             if (graph := capture.current()) and not self._name.startswith("empty"):
                 changed = self._mixing.written | _CHANGED_UNDECLARED
                 written = [value for name, value in self._mixing.named(args, kwargs) if name in changed]
@@ -127,10 +146,23 @@ class _HostKernel:
         tally.count(tally.OPERATORS)
         aliases = _Aliases(device)
         host_args, host_kwargs = aliases.lower(args), {name: aliases.lower(value) for name, value in kwargs.items()}
-        if self._draws and device != DEVICE:
-            result = draws.run(self._op, device, host_args, host_kwargs)
+        try:
+            if device == DEVICE:
+                result = self._op(*host_args, **host_kwargs)
+            elif self._draws:
+                result = draws.run(self._op, device, host_args, host_kwargs)
+            else:
+                result = self._as_on_cuda(*host_args, **host_kwargs)
+        except RuntimeError as error:
+            if not (request := _HOST_IS_FULL.search(str(error))):
+                raise
         else:
-            result = self._op(*host_args, **host_kwargs)
+            return self._finish(aliases, result, args, kwargs)
+        if device != DEVICE:
+            usage.check_room(device.index, int(request[1]))
+        raise NotSimulatedError(f"The host has no room for a device tensor of {request[1]} bytes.")
+
+    def _finish(self, aliases: _Aliases, result: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._mixing.written:
             for name, value in self._mixing.named(args, kwargs):
                 if name in self._mixing.written and on_device(value):
@@ -181,4 +213,6 @@ class _Aliases:
 def _can_swap_data(tensor: torch.Tensor, data: torch.Tensor) -> bool:
     """``tensor.data = data`` works between dense CPU and CUDA tensors, so ``Module.to`` keeps Parameter objects."""
     with torch._C.DisableTorchFunction():
-        return all(one.is_cpu or on_device(one) for one in (tensor, data)) and tensor.layout == data.layout
+        if not (layouts.is_dense(tensor) and layouts.is_dense(data)):
+            return (tensor.layout, tensor.device.type) == (data.layout, data.device.type)
+        return all(one.is_cpu or on_device(one) for one in (tensor, data))

@@ -12,12 +12,13 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
+import threading
 from typing import Any
 
 import torch
 
 from torchrl_devicefix.devices.backends import CPU
-from torchrl_devicefix.testing.simulator import usage
+from torchrl_devicefix.testing.simulator import NotSimulatedError, layouts, usage
 
 NAME = "sim"
 #: PyTorch's own name for the slot, which is valid before the slot is renamed too.
@@ -33,6 +34,14 @@ _set_storage = torch.ops.aten.set_.source_Storage_storage_offset.redispatch
 _first_user: int | None = None
 
 
+class _Thread(threading.local):
+    #: What the slot means without an index. A sparse tensor's constructor asks for its first parts so.
+    unindexed = DEVICE
+
+
+_thread = _Thread()
+
+
 def on_device(value: object) -> bool:
     return isinstance(value, torch.Tensor) and value.device in slots
 
@@ -41,7 +50,7 @@ def device_named(device: Any) -> torch.device | None:
     """The simulated device that a kernel's ``device`` argument stands for."""
     if device is None or device in slots:
         return device
-    return names.get(device) or (DEVICE if is_simulated(device) else None)
+    return names.get(device) or (_thread.unindexed if is_simulated(device) else None)
 
 
 def is_simulated(device: Any) -> bool:
@@ -75,18 +84,36 @@ def release_claim() -> None:
 
 
 def device_storage(host: torch.UntypedStorage, device: torch.device) -> torch.UntypedStorage:
+    allocation = None if device == DEVICE else usage.Allocation(device.index, host.nbytes())
     storage: Any = torch._C._construct_storage_from_data_pointer(host.data_ptr(), slots[device], host.nbytes())
-    storage._host = host
-    if device != DEVICE:
-        storage._allocation = usage.Allocation(device.index, host.nbytes())
+    storage._host, storage._allocation = host, allocation
     return storage
 
 
 def host_storage(storage: Any) -> torch.UntypedStorage:
-    try:
-        return storage._host
-    except AttributeError:  # ATen made it from a raw pointer, as torch.load does for the legacy format
-        return torch._C._construct_storage_from_data_pointer(storage.data_ptr(), CPU, storage.nbytes())  # type: ignore[return-value]
+    if (host := getattr(storage, "_host", None)) is not None:
+        return host
+    if hasattr(storage, "_withdrawn"):
+        raise RuntimeError(storage._withdrawn[0])
+    # ATen made it from a raw pointer, as torch.load does for the legacy format.
+    return torch._C._construct_storage_from_data_pointer(storage.data_ptr(), CPU, storage.nbytes())  # type: ignore[return-value]
+
+
+def withdraw(storage: Any, message: str) -> None:
+    """Free a storage under its tensors. Using one of them raises from now on."""
+    if hasattr(storage, "_host"):
+        storage._withdrawn, storage._allocation = (message, vars(storage).pop("_host")), None
+
+
+def resize(storage: Any, size: int) -> Any:
+    """In place, so that every tensor over the storage sees it. FSDP frees and refills its parameters so."""
+    old = host_storage(storage)
+    host, kept = torch.UntypedStorage(size, device=CPU), min(size, old.nbytes())
+    host[:kept].copy_(old[:kept])
+    resized: Any = device_storage(host, storage.device)
+    storage._swap_data_ptr_(resized)
+    storage._host, storage._allocation = host, resized._allocation
+    return storage
 
 
 def alias(tensor: torch.Tensor, storage: torch.UntypedStorage) -> torch.Tensor:
@@ -98,13 +125,21 @@ def alias(tensor: torch.Tensor, storage: torch.UntypedStorage) -> torch.Tensor:
 
 def to_host(tensor: torch.Tensor) -> torch.Tensor:
     """The same bytes as a CPU tensor."""
+    if not layouts.is_dense(tensor):
+        return layouts.rebuilt(tensor, to_host, CPU)
     return alias(tensor, host_storage(tensor.untyped_storage()))
 
 
 def to_device(host: torch.Tensor, device: torch.device) -> torch.Tensor:
     """The same bytes as a device tensor."""
-    if host.layout != torch.strided or host.is_nested or host.is_quantized:
-        raise NotImplementedError("The simulated device has no sparse, nested or quantized tensors.")
+    if host.is_quantized or host.is_mkldnn:
+        raise NotSimulatedError("The simulated device has no quantized or MKL-DNN tensors.")
+    if not layouts.is_dense(host):
+        before, _thread.unindexed = _thread.unindexed, device
+        try:
+            return layouts.rebuilt(host, lambda part: to_device(part, device), slots[device])
+        finally:
+            _thread.unindexed = before
     if host._is_zerotensor():  # it has no bytes
         host = torch.zeros(host.shape, dtype=host.dtype, device=CPU)
     return _tensor_over(device_storage(host.untyped_storage(), device), device, host)
@@ -138,6 +173,10 @@ def _blank(device: torch.device, dtype: torch.dtype, _is_inference: bool) -> tor
 
 def follow(tensor: torch.Tensor, host: torch.Tensor) -> None:
     """Repeat on a device tensor what a kernel did to the shape or the storage of its host alias."""
+    if not layouts.is_dense(tensor):
+        if not tensor.is_nested:
+            layouts.overwrite(tensor, to_device(host.clone(), tensor.device))
+        return
     storage, moved = tensor.untyped_storage(), host.untyped_storage()
     if getattr(storage, "_host", moved) is not moved or storage.nbytes() != moved.nbytes():
         lay_out(tensor, device_storage(moved, tensor.device), host)
@@ -163,5 +202,7 @@ def pin(host: torch.Tensor) -> torch.Tensor:
 
 
 def is_pinned(host: torch.Tensor, device: torch.device | None = None) -> bool:
+    if host.layout != torch.strided:
+        return False
     storage = host.untyped_storage()
     return hasattr(storage, "_pinned") and not storage.is_shared()  # sharing moves the bytes

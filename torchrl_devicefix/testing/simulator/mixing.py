@@ -30,7 +30,12 @@ TAKE_HOST_SCALARS = frozenset(
 )
 _NEVER_SCALARS = ("mask", "index")
 # Arguments of any shape that CUDA's kernel copies over, or fills from the device.
-_MAY_BE_ON_HOST = (("index", "indices"), ("bernoulli", "p"), ("fill", "self"))
+_MAY_BE_ON_HOST = (
+    ("index", "indices"),
+    ("bernoulli", "p"),
+    ("fill", "self"),
+    ("nested_from_padded", "cpu_nested_shape_example"),
+)
 
 
 class MixingRule:

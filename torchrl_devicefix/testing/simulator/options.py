@@ -7,10 +7,25 @@ from collections.abc import Iterator
 
 import torch
 
-from torchrl_devicefix.testing.simulator import in_flight
+from torchrl_devicefix.testing.simulator import children, in_flight
 
 #: One entry for each block that is open.
 active: list[str] = []
+
+
+def activate(names: list[str]) -> None:
+    active[:] = names
+    children.pass_on(options=active)
+
+
+@contextlib.contextmanager
+def _with_option(name: str) -> Iterator[None]:
+    activate([*active, name])
+    try:
+        yield
+    finally:
+        active.remove(name)
+        activate(active)
 
 
 @contextlib.contextmanager
@@ -19,11 +34,10 @@ def late_copies() -> Iterator[None]:
 
     Until then the result holds NaN, or for integers and booleans the right value with every bit flipped.
     """
-    active.append("late_copies")
     try:
-        yield
+        with _with_option("late_copies"):
+            yield
     finally:
-        active.remove("late_copies")
         if "late_copies" not in active:
             in_flight.land()
 
@@ -31,11 +45,8 @@ def late_copies() -> Iterator[None]:
 @contextlib.contextmanager
 def no_float64() -> Iterator[None]:
     """Make the creation of a float64 or complex128 tensor on the device raise ``TypeError``, as on MPS."""
-    active.append("no_float64")
-    try:
+    with _with_option("no_float64"):
         yield
-    finally:
-        active.remove("no_float64")
 
 
 def check_dtype(dtype: torch.dtype, device: torch.device) -> None:

@@ -15,6 +15,7 @@ from torchrl_devicefix.testing.simulator import (
     MOST_GPUS,
     compiling,
     device_module,
+    frames,
     guard,
     in_flight,
     kernels,
@@ -24,6 +25,7 @@ from torchrl_devicefix.testing.simulator import (
 )
 from torchrl_devicefix.testing.simulator.generator import Generator
 from torchrl_devicefix.testing.simulator.memory import DEVICE, NAME
+from torchrl_devicefix.testing.simulator.sizes import parse_size
 
 _FREE_SLOT = "privateuseone"
 
@@ -32,7 +34,9 @@ _libraries: tuple[torch.library.Library, ...] = ()
 _too_late = False
 
 
-def simulated_device(*, as_cuda: bool = False, gpus: int | None = None) -> torch.device:
+def simulated_device(
+    *, as_cuda: bool = False, gpus: int | None = None, gpu_memory: str | int | None = None
+) -> torch.device:
     """Register the simulated device, in this process and in the workers that it spawns, and return it.
 
     Call it before the process's first backward pass. Further calls only return the device.
@@ -40,6 +44,7 @@ def simulated_device(*, as_cuda: bool = False, gpus: int | None = None) -> torch
     Args:
         as_cuda: Also pose as CUDA, for the rest of the process, and return ``cuda:0``.
         gpus: How many CUDA devices to pose as. By default one, or as many as an earlier call asked for.
+        gpu_memory: The size of each, as ``"8GB"`` or in bytes. By default 24 GiB, or what an earlier call asked for.
 
     Raises:
         RuntimeError: A backward pass has already run, or another backend holds PyTorch's PrivateUse1 slot.
@@ -47,6 +52,9 @@ def simulated_device(*, as_cuda: bool = False, gpus: int | None = None) -> torch
     global _too_late
     if gpus is not None and not (as_cuda and isinstance(gpus, int) and 1 <= gpus <= MOST_GPUS):
         raise ValueError(f"gpus needs as_cuda=True and a number from 1 to {MOST_GPUS}, but got {gpus!r}.")
+    if gpu_memory is not None and not as_cuda:
+        raise ValueError("gpu_memory needs as_cuda=True.")
+    capacity = None if gpu_memory is None else parse_size(gpu_memory)
     with _lock:
         if not _libraries:
             _register(hides_real_gpus=as_cuda)
@@ -63,7 +71,16 @@ def simulated_device(*, as_cuda: bool = False, gpus: int | None = None) -> torch
     from torchrl_devicefix.testing.simulator.cuda import pose
 
     with _lock:
-        return pose.as_cuda(gpus)
+        return pose.as_cuda(gpus, capacity)
+
+
+def pose_at_start(gpus: int | None, gpu_memory: int | None) -> None:
+    """For a process that has run nothing yet. It needs no trial backward pass, after which a fork could run none."""
+    with _lock:
+        if not _libraries:
+            _register(hides_real_gpus=True)
+            guard.run_backward_in_the_callers_thread()
+    simulated_device(as_cuda=True, gpus=gpus, gpu_memory=gpu_memory)
 
 
 def real_accelerator() -> torch.device | None:
@@ -97,6 +114,7 @@ def _register(hides_real_gpus: bool) -> None:
     _keep_out_of_torch_accelerator(built_for)
     for backend in (torch.cuda, torch.mps):  # tensordict waits for these, whichever device it copied from
         backend.synchronize = _also_waits_for_device(backend.synchronize)  # type: ignore[attr-defined]
+    frames.hide_from_dynamo()
     repeat_in_workers(_set_up_worker, lambda: (list(options.active),))
 
 
@@ -104,7 +122,7 @@ def _set_up_worker(active_options: list[str]) -> None:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the parent has said it
         simulated_device()
-    options.active[:] = active_options
+    options.activate(active_options)
 
 
 def _autograd_serves_device() -> bool:

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch.multiprocessing.reductions import reduce_storage
 
-from torchrl_devicefix.testing.simulator import memory
+from torchrl_devicefix.testing.simulator import NotSimulatedError, memory
 from torchrl_devicefix.testing.simulator.memory import DEVICE, device_storage, host_storage
 
 Storage = torch.UntypedStorage
@@ -26,6 +26,7 @@ def register() -> None:
     stock_new = Storage.__new__
 
     def new(cls: type, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
         if kwargs.get("device") is None or not (device := memory.device_named(torch.device(kwargs["device"]))):
             return stock_new(cls, *args, **kwargs)  # type: ignore[arg-type]
         memory.claim_for_this_process()
@@ -36,7 +37,8 @@ def register() -> None:
     _for_device_storages("is_shared", lambda storage: True)  # as CUDA's are
     for name in ("_write_file", "_byteswap"):  # they read the device pointer, which goes stale when bytes move
         _for_device_storages(name, _on_host(name))
-    for name in ("resize_", "_share_fd_cpu_", "_share_filename_cpu_"):
+    _for_device_storages("resize_", memory.resize)
+    for name in ("_share_fd_cpu_", "_share_filename_cpu_"):
         _for_device_storages(name, _refusal(name))
     ForkingPickler.register(Storage, _reduce)
 
@@ -45,6 +47,7 @@ def _for_device_storages(name: str, method: Callable[..., Any]) -> None:
     stock = getattr(Storage, name)
 
     def choose(storage: Storage, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
         return (method if storage.device in memory.slots else stock)(storage, *args, **kwargs)
 
     setattr(Storage, name, choose)
@@ -56,7 +59,7 @@ def _on_host(name: str) -> Callable[..., Any]:
 
 def _refusal(name: str) -> Callable[..., Any]:
     def refuse(*_: Any, **__: Any) -> None:
-        raise NotImplementedError(f"The simulated device does not support UntypedStorage.{name}().")
+        raise NotSimulatedError(f"The simulated device does not support UntypedStorage.{name}().")
 
     return refuse
 

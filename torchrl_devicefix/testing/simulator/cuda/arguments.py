@@ -15,6 +15,7 @@ from torchrl_devicefix.testing.simulator.cuda import runtime, stand_ins
 from torchrl_devicefix.testing.simulator.generator import CountingGenerator, check_generator, makers
 
 _Device = type(memory.DEVICE)
+_SPARE_KEY = "TESTING_ONLY_GenericMode"
 
 
 def register() -> None:
@@ -26,6 +27,7 @@ def register() -> None:
         if hasattr(torch._C.TensorBase, name) and name not in ("to", "is_pinned", "pin_memory"):
             stand_ins.wrap_method(torch.Tensor, name, call)
     stand_ins.wrap_function(torch, "asarray", call)
+    stand_ins.wrap_function(torch._C._nested, "nested_tensor", call)  # type: ignore[attr-defined]
     for name in ("fftfreq", "rfftfreq"):
         stand_ins.wrap_function(torch.fft, name, call)
     for name in ("new", "new_tensor"):
@@ -33,6 +35,8 @@ def register() -> None:
     stand_ins.wrap_function(torch._C._nn, "_parse_to", _parse_to)
     stand_ins.wrap_method(torch.Tensor, "to", _to)
     stand_ins.wrap_method(DeviceContext, "__torch_function__", _with_default_device)
+    for name in ("import_ir_module", "import_ir_module_from_buffer"):
+        stand_ins.wrap_function(torch._C, name, _load_script)
     make_wrapper = torch.Tensor._make_wrapper_subclass
     torch.Tensor._make_wrapper_subclass = staticmethod(  # type: ignore[method-assign]
         lambda *args, **kwargs: call(make_wrapper, *(slot(a) if type(a) is _Device else a for a in args), **kwargs)
@@ -49,8 +53,36 @@ def catch_other_factories() -> torch.library.Library:
     return library
 
 
+def pin_for_native_code() -> tuple[torch.library.Library, ...]:
+    """DDP asks for pinned memory from C++, in a backward pass, when it looks for unused parameters.
+
+    A kernel at a spare dispatch key serves it. That key is on only in the backward passes of a distributed process.
+    """
+    library, everything = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
+    spare = torch._C._parse_dispatch_key(_SPARE_KEY)  # type: ignore[attr-defined]
+    empty = torch.ops.aten.empty_strided.default
+
+    def empty_and_pinned(*args: Any, **kwargs: Any) -> torch.Tensor:
+        __tracebackhide__ = True
+        with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(spare)):
+            return call(empty, *args, **kwargs)
+
+    def run_backward(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        if not torch.distributed.is_initialized():
+            return stock(*args, **kwargs)
+        with torch._C._IncludeDispatchKeyGuard(spare):
+            return stock(*args, **kwargs)
+
+    everything.fallback(torch.library.fallthrough_kernel, _SPARE_KEY)
+    library.impl(empty, empty_and_pinned, _SPARE_KEY)
+    stand_ins.wrap_function(torch.autograd, "_engine_run_backward", run_backward)
+    return library, everything
+
+
 def gpu(device: Any) -> torch.device | None:
     """The posed GPU that an argument names, if it names one. As on a real one, this starts CUDA."""
+    __tracebackhide__ = True
     if isinstance(device, int) and not isinstance(device, bool):
         device = _Device("cuda", device)
     elif isinstance(device, str) and device.startswith("cuda"):
@@ -96,6 +128,7 @@ def _device_of_result(args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.de
 
 def _make_device(stock: Callable[..., torch.device], *args: Any, **kwargs: Any) -> torch.device:
     """A bare index means the current accelerator, which to PyTorch's native code is the slot."""
+    __tracebackhide__ = True
     device = stock(*args, **kwargs)
     return stock("cuda", device.index) if isinstance((*args, *kwargs.values())[0], int) else device
 
@@ -107,6 +140,7 @@ def _make_generator(device: torch.device) -> CountingGenerator:
 
 def _call_on_own_device(stock: Callable[..., Any], tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
     """These take the index from the device guard, whose answer is always 0."""
+    __tracebackhide__ = True
     if tensor.is_cuda and not (stock.__name__ == "new" and args and torch.is_tensor(args[0])):
         kwargs["device"] = tensor.device if kwargs.get("device") is None else kwargs["device"]
     return call(stock, tensor, *args, **kwargs)
@@ -117,7 +151,13 @@ def _to(stock: Callable[..., Any], tensor: torch.Tensor, /, *args: Any, **kwargs
     return call(stock, tensor, *map(slot, args[:1]), *args[1:], **kwargs)
 
 
+def _load_script(stock: Callable[..., Any], unit: Any, source: Any, device: Any, /, *args: Any) -> Any:
+    __tracebackhide__ = True
+    return stock(unit, source, slot(device), *args)
+
+
 def _parse_to(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+    __tracebackhide__ = True
     device, *rest = stock(*args, **kwargs)
     given = args[0] if args else kwargs.get("device")
     return torch.device(given) if isinstance(given, int) else memory.names.get(device, device), *rest

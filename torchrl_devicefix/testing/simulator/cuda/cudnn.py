@@ -10,9 +10,13 @@ import torch.backends.cudnn.rnn
 from torch.utils._pytree import tree_leaves
 
 from torchrl_devicefix.testing.simulator import memory
-from torchrl_devicefix.testing.simulator.cuda import autocast, stand_ins
+from torchrl_devicefix.testing.simulator.cuda import autocast, derivatives, stand_ins
 
 _VERSION = 90000
+_NO_SECOND_DERIVATIVE = (
+    "the derivative for '_cudnn_rnn_backward' is not implemented. Double backwards is not supported for CuDNN RNNs. "
+    "Run the forward pass under torch.backends.cudnn.flags(enabled=False)."
+)
 
 
 def register() -> None:
@@ -49,7 +53,7 @@ def _run_layer(stock: Callable[..., Any], *args: Any) -> Any:
         raise RuntimeError("rnn: hx is not contiguous")
     if torch.is_autocast_enabled("cuda"):
         args = autocast.cast(args, torch.get_autocast_dtype("cuda"))
-    results = stock(*args)
+    results = stock(*derivatives.only_once(args, _NO_SECOND_DERIVATIVE))
     if not is_training:
         for result in results:
             if result.requires_grad:

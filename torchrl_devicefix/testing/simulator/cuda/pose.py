@@ -8,23 +8,26 @@ import torch
 import torch._dynamo  # its import checks the functions that are about to be replaced
 
 from torchrl_devicefix.swap.inheritance import repeat_in_workers
-from torchrl_devicefix.testing.simulator import memory
+from torchrl_devicefix.testing.simulator import children, frames, memory, usage
 from torchrl_devicefix.testing.simulator.cuda import (
     arguments,
+    attention,
     autocast,
     cudnn,
+    fourier,
+    ray_nodes,
     runtime,
     streams,
     tensors,
     tracing,
     unsupported,
 )
-from torchrl_devicefix.testing.simulator.registration import simulated_device
+from torchrl_devicefix.testing.simulator.registration import pose_at_start
 
 _libraries: list[torch.library.Library] = []
 
 
-def as_cuda(gpus: int | None) -> torch.device:
+def as_cuda(gpus: int | None, capacity: int | None) -> torch.device:
     """Pose as ``gpus`` devices, and return the first. The simulated device must be registered."""
     count = gpus or runtime.installed_count() or 1
     if count != runtime.installed_count() and torch.cuda.is_initialized():
@@ -36,13 +39,26 @@ def as_cuda(gpus: int | None) -> torch.device:
         memory.slots[name], memory.names[slot] = slot, name
     if not _libraries:
         runtime.visible_at_start = os.environ.get("CUDA_VISIBLE_DEVICES")
-        for part in (runtime, arguments, tensors, streams, cudnn, unsupported, tracing):
+        for part in (runtime, arguments, tensors, streams, cudnn, fourier, unsupported, tracing, ray_nodes):
             part.register()
-        _libraries.extend((autocast.register(), arguments.catch_other_factories()))
-        repeat_in_workers(_set_up_worker, lambda: (runtime.installed_count(), runtime.visible_at_start))
+        _libraries.extend((autocast.register(), attention.register(), arguments.catch_other_factories()))
+        if torch.distributed.is_available():
+            from torchrl_devicefix.testing.simulator.cuda import collectives, process_groups
+
+            process_groups.register()
+            _libraries.extend((collectives.register(), *arguments.pin_for_native_code()))
+        frames.hide_from_dynamo()
+        repeat_in_workers(set_up_worker, _settings)
+    usage.capacity = capacity or usage.capacity
+    children.pass_on(pose=_settings())
     return torch.device("cuda", 0)
 
 
-def _set_up_worker(gpus: int, visible_at_start: str | None) -> None:
-    simulated_device(as_cuda=True, gpus=gpus)
+def set_up_worker(gpus: int, capacity: int, visible_at_start: str | None) -> None:
+    pose_at_start(gpus, capacity)
     runtime.visible_at_start = visible_at_start
+    children.pass_on(pose=_settings())
+
+
+def _settings() -> tuple[int, int, str | None]:
+    return runtime.installed_count(), usage.capacity, runtime.visible_at_start

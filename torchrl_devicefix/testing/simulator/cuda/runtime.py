@@ -9,14 +9,17 @@ import itertools
 import os
 import threading
 import types
+from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.utils.flop_counter  # once CUDA has a version, its import would ask for Triton
 
 from torchrl_devicefix.testing.simulator import memory, usage, waits
+from torchrl_devicefix.testing.simulator.cuda import stand_ins
 from torchrl_devicefix.testing.simulator.generator import CountingGenerator
 
-_TOTAL_MEMORY = 24 * 2**30
+_CUDA_VERSION = "12.8"
 
 
 class _Thread(threading.local):
@@ -26,7 +29,7 @@ class _Thread(threading.local):
 _thread = _Thread()
 #: What CUDA_VISIBLE_DEVICES was when the posing began. That value speaks of the machine's real devices.
 visible_at_start: str | None = None
-_count_at_start: int | None = None
+_gpus_at_start: list[int] | None = None
 _driver_process: int | None = None
 
 
@@ -35,13 +38,22 @@ def installed_count() -> int:
 
 
 def device_count() -> int:
-    if _count_at_start is not None:
-        return _count_at_start
+    return len(_visible_gpus())
+
+
+def physical_index(index: int) -> int:
+    """Which of the machine's GPUs this process calls ``cuda:index``."""
+    return _visible_gpus()[index]
+
+
+def _visible_gpus() -> list[int]:
+    if _gpus_at_start is not None:
+        return _gpus_at_start
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible in (None, visible_at_start):
-        return installed_count()
-    exists = [word.strip().isdigit() and int(word) < installed_count() for word in visible.split(",")]
-    return len(list(itertools.takewhile(bool, exists)))
+        return list(range(installed_count()))
+    words = (word.strip() for word in visible.split(","))
+    return list(map(int, itertools.takewhile(lambda word: word.isdigit() and int(word) < installed_count(), words)))
 
 
 def current_device() -> int:
@@ -69,6 +81,9 @@ def register() -> None:
         "_cuda_memoryStats": usage.statistics,
         "_cuda_resetPeakMemoryStats": usage.reset_peaks,
         "_cuda_resetAccumulatedMemoryStats": usage.reset_totals,
+        "_cuda_setMemoryFraction": lambda fraction, index: usage.fractions.update({index: fraction}),
+        "_cuda_getMemoryFraction": lambda index: usage.fractions.get(index, 1.0),
+        "_cuda_CUDAAllocator_AllocatorState": type("AllocatorState", (), {}),  # Inductor imports it
         "_cuda_getAllocatorBackend": lambda: "native",
         "_cuda_getArchFlags": lambda: None,
         "_cuda_canDeviceAccessPeer": lambda device, peer: device != peer,
@@ -90,8 +105,8 @@ def register() -> None:
         "_accelerator_resetAccumulatedStats": usage.reset_totals,
         "_accelerator_getMemoryInfo": _free_and_total,
     }
-    # Nothing is cached, limited or timed, so these have nothing to do.
-    idle = "_cuda_emptyCache _cuda_ipc_collect _cuda_setMemoryFraction _cuda_sleep _host_emptyCache"
+    # Nothing is cached or timed, so these have nothing to do.
+    idle = "_cuda_emptyCache _cuda_ipc_collect _set_cached_tensors_enabled _cuda_sleep _host_emptyCache"
     idle += " _accelerator_emptyCache _accelerator_emptyHostCache"
     vars(torch._C).update(native, **dict.fromkeys(idle.split(), _do_nothing))
     vars(torch.cuda).update(
@@ -104,9 +119,20 @@ def register() -> None:
     )
     marks = ("rangePushA", "rangePop", "rangeStartA", "rangeEnd", "markA")
     torch.cuda.nvtx._nvtx = types.SimpleNamespace(**dict.fromkeys(marks, _do_nothing))  # type: ignore[assignment]
+    torch.version.cuda = torch.version.cuda or _CUDA_VERSION
+    torch.backends.cuda.is_built = lambda: True
     torch.accelerator.current_accelerator = _current_accelerator
     torch.accelerator.synchronize = _synchronize
     torch.get_device_module.cache_clear()
+    stand_ins.wrap_method(torch.autograd.profiler.profile, "__init__", _profile_the_host)
+
+
+def _profile_the_host(stock: Callable[..., None], profile: Any, /, *args: Any, **kwargs: Any) -> None:
+    """That is where the device's kernels run."""
+    __tracebackhide__ = True
+    if kwargs.pop("use_cuda", False) or kwargs.get("use_device") == "cuda":
+        kwargs |= {"use_device": None, "use_cpu": True}
+    stock(profile, *args, **kwargs)
 
 
 def _do_nothing(*_: Any) -> None:
@@ -121,10 +147,10 @@ def _ask_driver_for_count() -> int:
 
 
 def _start() -> None:
-    global _count_at_start
+    global _gpus_at_start
     if not (count := _ask_driver_for_count()):
         raise RuntimeError("No CUDA GPUs are available")
-    _count_at_start = count
+    _gpus_at_start = _visible_gpus()
     torch.cuda.default_generators = tuple(CountingGenerator(torch.device("cuda", index)) for index in range(count))  # type: ignore[assignment]
 
 
@@ -142,17 +168,31 @@ def _scatter(tensor: torch.Tensor, devices: list[int], sizes: Any, dim: int, _st
 
 
 def _free_and_total(index: int) -> tuple[int, int]:
-    return _TOTAL_MEMORY - usage.bytes_in_use(checked(index)), _TOTAL_MEMORY
+    return usage.capacity - usage.bytes_in_use(checked(index)), usage.capacity
 
 
 def _properties(index: int) -> types.SimpleNamespace:
+    """Apart from the name and the memory, they are an A100's."""
     return types.SimpleNamespace(
         name="Simulated GPU",
-        uuid=f"simulated-{index}",
+        gcnArchName="Simulated GPU",
+        uuid=f"simulated-{physical_index(index)}",
+        pci_bus_id=physical_index(index),
+        pci_device_id=0,
+        pci_domain_id=0,
         major=8,
         minor=0,
-        total_memory=_TOTAL_MEMORY,
-        multi_processor_count=1,
+        total_memory=usage.capacity,
+        multi_processor_count=108,
+        L2_cache_size=40 * 2**20,
+        clock_rate=1_410_000,
+        memory_clock_rate=1_215_000,
+        memory_bus_width=5120,
+        regs_per_multiprocessor=65536,
+        shared_memory_per_block=48 * 2**10,
+        shared_memory_per_block_optin=163 * 2**10,
+        shared_memory_per_multiprocessor=164 * 2**10,
+        max_threads_per_block=1024,
         max_threads_per_multi_processor=2048,
         warp_size=32,
         is_integrated=0,

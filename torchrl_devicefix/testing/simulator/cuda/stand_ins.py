@@ -18,7 +18,7 @@ class Function:
     """
 
     def __init__(self, stock: Callable[..., Any], call: Callable[..., Any], module: Any, name: str) -> None:
-        functools.update_wrapper(self, stock)
+        functools.update_wrapper(self, stock, updated=())
         self.stock, self._call = stock, call
         self.__module__, self.__qualname__ = module.__name__, name
 
@@ -72,6 +72,7 @@ def wrap_class(name: str, make: Callable[..., Any]) -> None:
 
     class Covers(type):
         def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
             return make(stock, *args, **kwargs) if cls is stand_in else super().__call__(*args, **kwargs)
 
         def __instancecheck__(cls, instance: object) -> bool:

@@ -72,6 +72,10 @@ class Stream(torch._C.Stream):
     def device_index(self) -> int:  # type: ignore[override]
         return self._device.index
 
+    @staticmethod
+    def priority_range() -> tuple[int, int]:
+        return 0, -3
+
     def __eq__(self, other: object) -> bool:
         return other is self
 

@@ -11,7 +11,7 @@ import torch
 from torch.multiprocessing import reductions
 
 from torchrl_devicefix.devices.backends import CPU
-from torchrl_devicefix.testing.simulator import memory
+from torchrl_devicefix.testing.simulator import layouts, memory
 from torchrl_devicefix.testing.simulator.cuda import arguments, stand_ins
 
 _TYPE_NAMES = {
@@ -26,6 +26,7 @@ _TYPE_NAMES = {
     "Float": torch.float32,
     "Double": torch.float64,
 }
+_is_default_type = False
 
 
 def register() -> None:
@@ -46,6 +47,7 @@ def register() -> None:
     stand_ins.wrap_function(torch.autograd, "_engine_run_backward", _in_cudas_words)
     for name, dtype in _TYPE_NAMES.items():
         setattr(torch.cuda, f"{name}Tensor", _TensorType(f"{name}Tensor", (), {"dtype": dtype, "is_cuda": True}))
+    stand_ins.wrap_function(torch, "set_default_tensor_type", _set_default_type)
     stand_ins.wrap_function(reductions, "reduce_tensor", _reduce)
     for kind in (torch.Tensor, torch.nn.Parameter):
         ForkingPickler.register(kind, reductions.reduce_tensor)
@@ -76,6 +78,7 @@ def _in_cudas_words(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
 
 
 def _cuda(_: Any, tensor: torch.Tensor, device: Any = None, non_blocking: bool = False, **kwargs: Any) -> torch.Tensor:
+    __tracebackhide__ = True
     if (gpu := arguments.gpu("cuda" if device is None else device)) is None:
         raise RuntimeError("Invalid device, must be cuda device")
     return tensor.to(gpu, non_blocking=non_blocking, **kwargs)
@@ -97,6 +100,7 @@ def _setitem(stock: Callable[..., Any], tensor: torch.Tensor, index: Any, value:
 
 
 def _type(stock: Callable[..., Any], tensor: torch.Tensor, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
+    __tracebackhide__ = True
     if dtype is None:
         return stock(tensor).replace(f".{memory.NAME}.", ".cuda.") if tensor.is_cuda else stock(tensor)
     if isinstance(dtype, str) and dtype.startswith("torch.cuda."):
@@ -112,15 +116,40 @@ class _TensorType(type):
     dtype: torch.dtype
 
     def __call__(cls, *args: Any, device: Any = "cuda") -> torch.Tensor:
+        __tracebackhide__ = True
         return torch.empty(0, dtype=cls.dtype, device=device).new(*args)
 
     def __instancecheck__(cls, instance: object) -> bool:
         return isinstance(instance, torch.Tensor) and instance.is_cuda and instance.dtype == cls.dtype
 
 
+def _set_default_type(stock: Callable[..., None], kind: Any) -> None:
+    __tracebackhide__ = True
+    global _is_default_type
+    if isinstance(kind, str) and kind.startswith("torch.cuda."):
+        kind = getattr(torch.cuda, kind.removeprefix("torch.cuda."), kind)
+    if is_cuda := isinstance(kind, _TensorType):
+        torch.set_default_dtype(kind.dtype)
+        torch.Tensor.__new__ = staticmethod(_new_tensor)  # type: ignore[method-assign, assignment]
+    else:
+        stock(kind)
+    if is_cuda or _is_default_type:
+        torch.set_default_device("cuda" if is_cuda else None)
+    _is_default_type = is_cuda
+
+
+def _new_tensor(cls: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """``torch.Tensor(...)`` follows the default type, though not the default device."""
+    __tracebackhide__ = True
+    tensor: Any = torch._C.TensorBase.__new__(cls, *args, **kwargs)
+    is_given = kwargs.get("device") is not None or (args and isinstance(args[0], torch.Tensor))
+    return tensor.cuda() if _is_default_type and cls is torch.Tensor and not is_given else tensor
+
+
 def _reduce(stock: Callable[..., Any], tensor: torch.Tensor) -> Any:
     """Send the storage as that of any simulated device, where PyTorch would ask the driver for a handle."""
-    if not tensor.is_cuda or tensor.is_nested or (tensor.requires_grad and not tensor.is_leaf):
+    __tracebackhide__ = True
+    if not tensor.is_cuda or not layouts.is_dense(tensor) or (tensor.requires_grad and not tensor.is_leaf):
         return stock(tensor)
     layout = (tensor.storage_offset(), tensor.size(), tensor.stride(), tensor.requires_grad)
     return reductions.rebuild_tensor, (type(tensor), tensor._typed_storage(), layout)

@@ -7,9 +7,8 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
-import torch.distributed
 
-from torchrl_devicefix.testing.simulator.cuda import stand_ins
+from torchrl_devicefix.testing.simulator import NotSimulatedError
 
 #: By module of ``torch.cuda``.
 CALLS = {
@@ -17,7 +16,6 @@ CALLS = {
         ExternalStream GreenContext get_stream_from_external current_blas_handle utilization memory_usage temperature
         power_draw clock_rate device_memory_used MemPool use_mem_pool CUDAPluggableAllocator change_current_allocator
         caching_allocator_alloc memory_snapshot list_gpu_processes host_memory_stats _compile_kernel
-        get_per_process_memory_fraction
     """,
     "memory": "_record_memory_history _snapshot _dump_snapshot",
     "nccl": "all_reduce reduce broadcast all_gather reduce_scatter init_rank unique_id",
@@ -35,8 +33,6 @@ def register() -> None:
             members[name] = type(name, (), {"__new__": refuse}) if is_class else refuse  # isinstance() needs a class
     torch.cuda.nccl.is_available = lambda tensors: False  # DataParallel then does without it
     torch.Tensor.__cuda_array_interface__ = property(_share_address)  # type: ignore[assignment, method-assign]
-    if torch.distributed.is_available():
-        stand_ins.wrap_function(torch.distributed.distributed_c10d, "_new_process_group_helper", _new_process_group)
     if importlib.util.find_spec("triton"):
         importlib.import_module("triton.runtime.jit").KernelInterface.__getitem__ = _refusal("A Triton kernel")
 
@@ -44,7 +40,7 @@ def register() -> None:
 def _refusal(what: str) -> Callable[..., NoReturn]:
     def refuse(*_: Any, **__: Any) -> NoReturn:
         __tracebackhide__ = True
-        raise NotImplementedError(f"{what} cannot be simulated: it needs a real GPU.")
+        raise NotSimulatedError(f"{what} cannot be simulated: it needs a real GPU.")
 
     return refuse
 
@@ -52,11 +48,3 @@ def _refusal(what: str) -> Callable[..., NoReturn]:
 def _share_address(tensor: torch.Tensor) -> NoReturn:
     # An AttributeError, since torch.as_tensor asks every object for this.
     raise AttributeError("__cuda_array_interface__ cannot be simulated: it needs a real GPU.")
-
-
-def _new_process_group(
-    stock: Callable[..., Any], size: int, rank: int, ranks: Any, backend: str, *args: Any, **kwargs: Any
-) -> Any:
-    if "nccl" in backend or backend == "undefined":  # which on a GPU machine means NCCL
-        _refusal("NCCL")()
-    return stock(size, rank, ranks, backend, *args, **kwargs)
