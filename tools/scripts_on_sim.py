@@ -69,7 +69,7 @@ def run(checkout: Path, name: str, overrides: list[str]) -> bool:
         command = [sys.executable, "-m", "torchrl_devicefix", "run", "--sim", *program]
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     summary = re.findall(r"torchrl-devicefix: (.*)", done.stderr)[-1:]
-    passed = done.returncode == 0 and "The simulated device ran" in "".join(summary)
+    passed = done.returncode == 0 and "".join(summary).startswith("Passed")
     print("pass" if passed else "FAIL", name, *summary, flush=True)
     if not passed:
         print(done.stderr[-6000:], file=sys.stderr, flush=True)

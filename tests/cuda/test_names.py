@@ -103,7 +103,7 @@ def test_compiled_code_sees_cuda():
         return layer(x.to("cuda")) + torch.ones(1, device=layer.weight.device) if layer.weight.is_cuda else None
 
     layer = nn.Linear(2, 1).cuda()
-    result = torch.compile(forward, fullgraph=True, backend="aot_eager")(torch.ones(2))
+    result = torch.compile(forward, fullgraph=True)(torch.ones(2))
     result.backward()
     assert torch.allclose(result, forward(torch.ones(2))) and layer.weight.grad.tolist() == [[1, 1]]
 
@@ -111,5 +111,3 @@ def test_compiled_code_sees_cuda():
 def test_what_needs_a_gpu_says_so(posed):
     with pytest.raises(NotImplementedError, match="utilization cannot be simulated"):
         torch.cuda.utilization()
-    with pytest.raises(NotImplementedError, match="NCCL cannot be simulated"):
-        torch.distributed.init_process_group("nccl", store=torch.distributed.HashStore(), rank=0, world_size=1)

@@ -1,19 +1,23 @@
-"""Two ranks on two GPUs, for torchrun. Each check compares with one process that has the whole batch."""
+"""Two ranks on two GPUs: distributed_job.py RANK STORE. Training is compared with one process on the whole batch."""
 
 import copy
-import os
+import datetime
+import subprocess
+import sys
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed import _functional_collectives as functional
+from torch.distributed import rpc
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
-RANK = int(os.environ["RANK"])
+RANK, STORE = int(sys.argv[1]), sys.argv[2]
+OTHER = None if RANK else subprocess.Popen([sys.executable, __file__, "1", STORE])
 
 
 def mine(size=2):
@@ -53,7 +57,8 @@ def messages():
 
 def rules_of_nccl(gloo):
     dist.all_gather(uneven := [mine(1), mine(2)], mine(1 + RANK))
-    assert torch.cat(uneven).tolist() == [1, 2, 2]
+    dist.all_reduce(mean := 3 * mine(1).long(), dist.ReduceOp.AVG)
+    assert torch.cat(uneven).tolist() == [1, 2, 2] and mean.item() == 4
     with pytest.raises(RuntimeError, match="No backend type associated with device type cpu"):
         dist.all_reduce(torch.ones(1))
     with pytest.raises(ValueError, match="contiguous"):
@@ -100,8 +105,27 @@ def synchronized(model):
     return DistributedDataParallel(nn.SyncBatchNorm.convert_sync_batchnorm(model), device_ids=[RANK])
 
 
+def describe_and_double(tensor):
+    return tensor.device.index, 2 * tensor
+
+
+def remote_calls():
+    options = rpc.TensorPipeRpcBackendOptions(
+        init_method=f"file://{STORE}.rpc", device_maps=None if RANK else {"rank1": {0: 1}}, _transports=["uv"]
+    )
+    rpc.init_rpc(f"rank{RANK}", rank=RANK, world_size=2, rpc_backend_options=options)
+    if not RANK:
+        index, doubled = rpc.rpc_sync("rank1", describe_and_double, (mine(),))
+        assert (index, doubled.device.index, doubled.tolist()) == (1, 0, [2, 2])
+        with pytest.raises(RuntimeError, match="no device map covers cuda:1"):
+            rpc.rpc_sync("rank1", describe_and_double, (mine().to(1),))
+    rpc.shutdown()
+
+
 torch.cuda.set_device(RANK)
-dist.init_process_group("nccl", device_id=torch.device("cuda", RANK))
+dist.init_process_group(
+    "nccl", f"file://{STORE}", datetime.timedelta(minutes=2), 2, RANK, device_id=torch.device("cuda", RANK)
+)
 gloo = dist.new_group(backend="gloo")
 assert dist.get_backend() == "nccl" and dist.is_nccl_available()
 for group in (dist.group.WORLD, gloo):
@@ -115,3 +139,5 @@ training(synchronized, norm=nn.BatchNorm1d)
 training(sharded)
 training(lambda model: torch.compile(DistributedDataParallel(model)))
 dist.destroy_process_group()
+remote_calls()
+assert RANK or OTHER.wait() == 0

@@ -156,8 +156,7 @@ def test_pinned_memory(sim):
         ("torch.Generator('sim:1')", "one simulated device"),
         ("torch.UntypedStorage(1, device='sim:1')", "one simulated device"),
         ("torch.sim.set_device(1)", "one simulated device"),
-        ("x.to_sparse()", "no sparse"),
-        ("x.untyped_storage().resize_(0)", "does not support UntypedStorage.resize_"),
+        ("x.untyped_storage()._share_fd_cpu_()", "does not support UntypedStorage._share_fd_cpu_"),
         ("torch.empty(1, pin_memory=True)", "Pinned"),
     ],
 )

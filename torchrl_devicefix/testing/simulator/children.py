@@ -77,7 +77,8 @@ def _reach_children_with_their_own_environment() -> None:
         call = signature.bind(*args, **kwargs)
         given = call.arguments.get("env")
         environment = {os.fsdecode(name): value for name, value in (os.environ if given is None else given).items()}
-        call.arguments["env"] = environment | _additions(environment)
+        if (posed := environment | _additions(environment)) != environment:
+            call.arguments["env"] = posed
         start(*call.args, **call.kwargs)
 
     subprocess.Popen.__init__ = start_posed  # type: ignore[method-assign]

@@ -23,9 +23,9 @@ def register() -> None:
         return compile_graph(stock, graph, inputs, self.config.get("triton.cudagraphs"))
 
     @functools.wraps(other)
-    def with_other(self: Any, graph: torch.fx.GraphModule, inputs: Any, **options: Any) -> Any:
+    def with_other(self: Any, graph: torch.fx.GraphModule, inputs: Any) -> Any:
         __tracebackhide__ = True
-        stock = functools.partial(other, self, **options)
+        stock = functools.partial(other, self)
         return compile_graph(stock, graph, inputs, True) if self.compiler_name == "cudagraphs" else stock(graph, inputs)
 
     torch._TorchCompileInductorWrapper.__call__ = with_inductor  # type: ignore[method-assign, assignment]

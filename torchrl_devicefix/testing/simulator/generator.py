@@ -41,6 +41,7 @@ class Generator(_Stock, metaclass=_CoversStock):
     """A CPU generator that says it is on the simulated device. Any other device gets PyTorch's own class."""
 
     def __new__(cls, device: Any = "cpu") -> Any:
+        __tracebackhide__ = True
         if cls is not Generator:  # a user's subclass
             return _Stock.__new__(cls, device)  # type: ignore[call-arg]
         if makers and device is not None and (make := makers.get(torch.device(device).type)):
@@ -91,6 +92,7 @@ class CountingGenerator(Generator):
         return _Stock().manual_seed((start + self._offset // 4 * 0x85EBCA6B) % 2**32)
 
     def manual_seed(self, seed: int) -> Any:
+        __tracebackhide__ = True
         self._seed, self._offset = _Stock().manual_seed(seed).initial_seed(), 0
         return self
 

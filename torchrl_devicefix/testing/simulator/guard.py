@@ -23,6 +23,7 @@ class DeviceGuard(torch._C._acc.DeviceGuard):
     __slots__ = ()  # a look-up that misses an instance's dict would report the pending error
 
     def type_(self) -> Any:
+        __tracebackhide__ = True
         try:
             _raise_pending_error()
         except BaseException as error:

@@ -27,6 +27,7 @@ from torchrl_devicefix.testing.simulator import (
 )
 from torchrl_devicefix.testing.simulator.memory import DEVICE, on_device, to_host
 from torchrl_devicefix.testing.simulator.mixing import MixingRule
+from torchrl_devicefix.testing.simulator.verdicts import Verdict, judge
 
 aten = torch.ops.aten
 Op = torch._ops.OpOverload
@@ -77,7 +78,7 @@ def register() -> tuple[torch.library.Library, ...]:
     for name, kernel in composites.items():
         library.impl(name, kernel, "AutogradPrivateUse1")
     for layout, shell_only in layouts.SHELL_ONLY.items():
-        host_key = torch._C.DispatchKeySet(torch._C._parse_dispatch_key(f"{layout}CPU"))  # type: ignore[attr-defined]
+        host_key = torch._C.DispatchKeySet(torch._C._parse_dispatch_key(f"{layout}CPU"))  # type: ignore[arg-type]
         for name in {*_registered_for(f"{layout}CPU"), "_to_copy"}:
             kernel = copies.to_copy if name == "_to_copy" else functools.partial(_run_by_name, name)
             if name in shell_only.split():
@@ -108,7 +109,12 @@ def _run_by_name(name: str, /, *args: Any, **kwargs: Any) -> Any:
 def _run(op: Op, /, *args: Any, **kwargs: Any) -> Any:
     __tracebackhide__ = True
     with torch._C.DisableTorchFunction(), torch._C._ExcludeDispatchKeyGuard(_HOST_AUTOCAST):
-        return _host_kernel(op)(args, kwargs)
+        try:
+            return _host_kernel(op)(args, kwargs)
+        except TypeError as error:  # PyTorch would swallow it, and blame the operands of the script's `a + b`
+            if judge(error) is Verdict.NOT_SIMULATED:
+                raise NotSimulatedError(f"The simulator has failed in {op}.") from error
+            raise
 
 
 class _HostKernel:

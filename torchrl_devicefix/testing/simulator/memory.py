@@ -55,6 +55,7 @@ def device_named(device: Any) -> torch.device | None:
 
 def is_simulated(device: Any) -> bool:
     """Whether ``device`` names ``sim``. Raises for an index that does not exist."""
+    __tracebackhide__ = True
     if not isinstance(device, str | torch.device) or (device := torch.device(device)).type != NAME:
         return False
     if device.index:

@@ -48,7 +48,7 @@ _NONDETERMINISTIC = {
     "_adaptive_avg_pool2d_backward": "adaptive_avg_pool2d_backward_cuda",
     "_adaptive_avg_pool3d_backward": "adaptive_avg_pool3d_backward_cuda",
     "_ctc_loss_backward": "ctc_loss_backward_gpu",
-    "_embedding_bag_dense_backward": "embedding_bag_backward_cuda_max",
+    "_embedding_bag_backward": "embedding_bag_backward_cuda_max",
     "_upsample_bicubic2d_aa_backward": "upsample_bicubic2d_aa_backward_out_cuda",
     "_upsample_bilinear2d_aa_backward": "upsample_bilinear2d_aa_backward_out_cuda",
     "adaptive_max_pool2d_backward": "adaptive_max_pool2d_backward_cuda",
@@ -77,7 +77,7 @@ _NONDETERMINISTIC = {
 _MAX_MODE, _NO_REDUCTION = 2, 0
 # Of those, the ones that are refused only for some arguments.
 _ONLY_IF: dict[str, Callable[[tuple[Any, ...]], bool]] = {
-    "_embedding_bag_dense_backward": lambda args: args[7] == _MAX_MODE,
+    "_embedding_bag_backward": lambda args: args[8] == _MAX_MODE,
     "bincount": lambda args: len(args) > 1 and args[1] is not None,
     "histc": lambda args: args[0].is_floating_point(),
     "median": lambda args: len(args) > 1,

@@ -21,7 +21,7 @@ _NATIVE_FAULT = re.compile(
 _NATIVE_GAP = re.compile(
     r"PrivateUse1|from the '\w*(sim|CUDA)' backend|not compiled with CUDA|not linked with support for (cuda|sim)"
     r"|without ATen_cuda|no NVIDIA driver|CUDA driver|'torch\._C' has no attribute '_\w*cud|dummy base class"
-    r"|getPinnedMemoryAllocator|libcuda\.so|working triton installation"
+    r"|getPinnedMemoryAllocator|libcuda\.so|working triton installation|TensorPipe.* sim:\d"
 )
 
 
@@ -40,7 +40,7 @@ def judge(error: BaseException) -> Verdict:
 
 
 def _judge_one(error: BaseException) -> Verdict:
-    if isinstance(error, NotSimulatedError):
+    if isinstance(error, NotSimulatedError) or _misses_a_part_of_a_stand_in(error):
         return Verdict.NOT_SIMULATED
     if not isinstance(error, Exception):
         return Verdict.OTHER_FAILURE
@@ -58,6 +58,11 @@ def _judge_one(error: BaseException) -> Verdict:
     if _NATIVE_GAP.search(str(error)) or (ours and "from the 'CPU' backend" in message):
         return Verdict.NOT_SIMULATED
     return Verdict.NOT_SIMULATED if ours and not _passes_a_call_on(ours[-1]) else Verdict.OTHER_FAILURE
+
+
+def _misses_a_part_of_a_stand_in(error: BaseException) -> bool:
+    owner = error.obj if isinstance(error, AttributeError) else None
+    return (owner if isinstance(owner, type) else type(owner)).__module__.startswith(__package__)
 
 
 def _passes_a_call_on(entry: TracebackType) -> bool:

@@ -15,7 +15,7 @@ from torchrl_devicefix.testing.simulator.cuda import runtime, stand_ins
 from torchrl_devicefix.testing.simulator.generator import CountingGenerator, check_generator, makers
 
 _Device = type(memory.DEVICE)
-_SPARE_KEY = "TESTING_ONLY_GenericMode"
+_SPARE_KEY = "TESTING_ONLY_GenericWrapper"  # counting transfers takes the other
 
 
 def register() -> None:
@@ -59,7 +59,7 @@ def pin_for_native_code() -> tuple[torch.library.Library, ...]:
     A kernel at a spare dispatch key serves it. That key is on only in the backward passes of a distributed process.
     """
     library, everything = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
-    spare = torch._C._parse_dispatch_key(_SPARE_KEY)  # type: ignore[attr-defined]
+    spare: Any = torch._C._parse_dispatch_key(_SPARE_KEY)
     empty = torch.ops.aten.empty_strided.default
 
     def empty_and_pinned(*args: Any, **kwargs: Any) -> torch.Tensor:

@@ -37,7 +37,7 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = Non
         return _ATTENTION._op_dk(unfused, *inputs, mask, *args, **kwargs)
     with usage.uncounted():
         result = _ATTENTION._op_dk(unfused, *inputs, mask, *args, **kwargs)
-        usage.leave_backward_uncounted(result, inputs)
+        usage.leave_backward_uncounted(result, inputs if mask is None else (*inputs, mask))
     return result.clone()
 
 

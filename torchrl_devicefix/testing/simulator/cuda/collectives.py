@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import _create_work_from_future
+from torch._C._distributed_c10d import _create_work_from_future  # type: ignore[attr-defined]
 from torch.distributed import distributed_c10d as c10d
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -63,7 +63,7 @@ def _run(op: torch._ops.OpOverload, /, *args: Any) -> Any:
                 stacklevel=2,
             )
         tally.count(tally.OPERATORS)
-        on_host = dist.ProcessGroup(group.rank(), group.size())
+        on_host = dist.ProcessGroup(group.rank(), group.size())  # type: ignore[call-arg, arg-type]
         on_host._register_backend(CPU, dist.ProcessGroup.BackendType.GLOO, backend)
         named["process_group"] = on_host.boxed()
         if name in _PEER_OF or name == "barrier":  # these may be polled, and have no result
@@ -92,8 +92,18 @@ def _carry(op: torch._ops.OpOverload, is_nccl: bool, /, **named: Any) -> None:
         for rank, part in enumerate(named["output_tensors"][0]):
             group.broadcast(part.copy_(named["input_tensors"][0]) if rank == group.rank() else part, rank).wait()
         return
+    outputs = tree_leaves(next(iter(named.values())))
+    if is_whole_mean := is_nccl and _reduction(named) == "AVG" and _is_whole(outputs[0]):
+        named = tree_map_only(torch.Tensor, torch.Tensor.double, named)  # gloo averages only floats
     result = op(**named)
     dist.Work.unbox(result[1] if isinstance(result, tuple) else result).wait()
+    if is_whole_mean:
+        for output, mean in zip(outputs, tree_leaves(next(iter(named.values()))), strict=True):
+            output.copy_(mean)
+
+
+def _is_whole(tensor: torch.Tensor) -> bool:
+    return not (tensor.is_floating_point() or tensor.is_complex())
 
 
 def _reduction(named: dict[str, Any]) -> str | None:
@@ -123,6 +133,7 @@ def _is_list_of_lists(value: Any) -> bool:
 
 def _check_one_rank_a_gpu(name: str, named: dict[str, Any], group: dist.ProcessGroup, device: torch.device) -> None:
     """The ranks compare their GPUs when they first meet, as NCCL does when it builds a communicator."""
+    __tracebackhide__ = True
     if name == "barrier" and runtime.device_count() > 1:  # NCCL picks a GPU by the rank for it
         return
     rank, store = group.rank(), group.get_group_store()

@@ -43,9 +43,10 @@ def as_cuda(gpus: int | None, capacity: int | None) -> torch.device:
             part.register()
         _libraries.extend((autocast.register(), attention.register(), arguments.catch_other_factories()))
         if torch.distributed.is_available():
-            from torchrl_devicefix.testing.simulator.cuda import collectives, process_groups
+            from torchrl_devicefix.testing.simulator.cuda import collectives, process_groups, remote_calls
 
             process_groups.register()
+            remote_calls.register()
             _libraries.extend((collectives.register(), *arguments.pin_for_native_code()))
         frames.hide_from_dynamo()
         repeat_in_workers(set_up_worker, _settings)

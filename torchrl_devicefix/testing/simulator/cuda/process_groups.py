@@ -27,7 +27,7 @@ def register() -> None:
 class _MakesGloo(type):
     def __call__(cls, store: Any, rank: int, size: int, options: Any = None) -> Any:
         timeout = getattr(options, "_timeout", _TIMEOUT)
-        backend = dist.ProcessGroupGloo(store, rank, size, timeout=timeout)
+        backend: Any = dist.ProcessGroupGloo(store, rank, size, timeout=timeout)
         backend.options.global_ranks_in_group = getattr(options, "global_ranks_in_group", [])
         backend.options.group_name = getattr(options, "group_name", "")
         _posed.add(backend)

@@ -171,9 +171,12 @@ def _free_and_total(index: int) -> tuple[int, int]:
     return usage.capacity - usage.bytes_in_use(checked(index)), usage.capacity
 
 
-def _properties(index: int) -> types.SimpleNamespace:
-    """Apart from the name and the memory, they are an A100's."""
-    return types.SimpleNamespace(
+class _Properties(types.SimpleNamespace):
+    """Apart from the name and the memory, they follow an A100."""
+
+
+def _properties(index: int) -> _Properties:
+    return _Properties(
         name="Simulated GPU",
         gcnArchName="Simulated GPU",
         uuid=f"simulated-{physical_index(index)}",
