@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.util
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -30,6 +31,8 @@ def register() -> None:
         members = vars(importlib.import_module(path))
         for name in names.split():
             refuse, is_class = _refusal(f"{path}.{name}"), isinstance(members.get(name), type)
+            if name in members and not is_class:  # Dynamo looks for what a context manager wraps
+                functools.update_wrapper(refuse, members[name])
             members[name] = type(name, (), {"__new__": refuse}) if is_class else refuse  # isinstance() needs a class
     torch.cuda.nccl.is_available = lambda tensors: False  # DataParallel then does without it
     torch.Tensor.__cuda_array_interface__ = property(_share_address)  # type: ignore[assignment, method-assign]
