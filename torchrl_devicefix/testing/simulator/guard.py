@@ -23,6 +23,7 @@ class DeviceGuard(torch._C._acc.DeviceGuard):
     __slots__ = ()  # a look-up that misses an instance's dict would report the pending error
 
     def type_(self) -> Any:
+        __tracebackhide__ = True
         try:
             _raise_pending_error()
         except BaseException as error:
@@ -39,6 +40,7 @@ def run_backward_in_the_callers_thread() -> None:
 
     @functools.wraps(run_backward)
     def run(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
         try:
             with torch.autograd.set_multithreading_enabled(False):
                 return run_backward(*args, **kwargs)
