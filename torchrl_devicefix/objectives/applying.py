@@ -66,13 +66,11 @@ def _children_first(module: nn.Module, seen: set[nn.Module]) -> Iterator[nn.Modu
 
 
 def _apply_to_members(loss: nn.Module, fn: Visit) -> None:
-    networks = list(functional_networks(loss))
-    single = {layer for _, network, params in networks if not params.batch_dims for layer in network.modules()}
-    ensembles = [network for _, network, params in networks if params.batch_dims]
+    ensembles = [network for _, network, params in functional_networks(loss) if params.batch_dims]
     for network, pairs in zip(ensembles, functional_pairs(loss, only_ensembles=True), strict=True):
         copied = [(own, leaf) for own, leaf in pairs if not is_lazy(leaf.get()) and has_own_members(own, leaf)]
         owners = {own.owner for own, _ in copied}
-        layers = [layer for layer in _children_first(network, set(single)) if not owners.isdisjoint(layer.modules())]
+        layers = [layer for layer in _children_first(network, set()) if not owners.isdisjoint(layer.modules())]
         for member in range(len(copied[0][1].get()) if layers else 0):
             _visit_member(member, copied, layers, fn)
 

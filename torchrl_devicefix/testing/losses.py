@@ -84,7 +84,9 @@ def check_loss(
         "learn.targets": target_faults,
     }
     names = chosen({**_SCENARIOS, **properties}, only, skip)
-    second = simulated_device() if device is None else torch.empty(0, device=device).device
+    if device is None:
+        device = CPU if _SCENARIOS.keys().isdisjoint(names) else simulated_device()
+    second = torch.empty(0, device=device).device
     with process_state_kept(second), full_float32(), torch.enable_grad(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         _check_factory(make_loss)
