@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torchrl.modules import NoisyLinear, reset_noise
-from torchrl.objectives import DQNLoss, PPOLoss, SoftUpdate
+from torchrl.objectives import DQNLoss, PPOLoss, SACLoss, SoftUpdate
 from torchrl.objectives.value import GAE
 
 from tests.objectives import layers, zoo
@@ -121,3 +121,12 @@ def test_registered_networks_are_visited_as_on_stock():
     with stock_torchrl():
         loss.apply(stocks.append)
     assert ours == stocks
+
+
+@pytest.mark.parametrize("apart", [False, True])
+def test_a_function_changes_each_copy_of_a_shared_trunk_once(apart):
+    loss = zoo.sharing(SACLoss, zoo.policy, zoo.critic, separate_losses=apart, target_entropy=-1)
+    biases = [bias for key, bias in loss.named_parameters() if key.endswith("bias")]
+    expected = [bias + 1 for bias in biases]
+    loss.apply(lambda layer: layer.bias.data.add_(1) if isinstance(layer, nn.Linear) else None)
+    assert all(map(torch.equal, biases, expected))

@@ -191,3 +191,10 @@ def test_a_target_that_does_not_follow_is_named():
 
     with pytest.raises(ContractError, match=r"target_student_params.module.0.(weight|bias) does not follow"):
         check_loss(make_loss, zoo.batch_for("DQNLoss"), only="learn.targets")
+
+
+def test_learning_alone_needs_no_second_device(monkeypatch):
+    monkeypatch.delattr("torchrl_devicefix.testing.losses.simulated_device")
+    learning_of(None, untrained="teacher")
+    with pytest.raises(ContractError, match="no gradient"):
+        learning_of(None)
