@@ -55,6 +55,16 @@ def test_autocast_and_the_scaler():
     assert (scaler.get_scale(), layer.bias.item()) == (2, before)
 
 
+@pytest.mark.parametrize("place", ["cpu", "cuda"])
+def test_a_cast_that_is_kept_under_no_grad_still_trains(place):
+    layer, x = nn.Linear(2, 1, device=place), torch.ones(2, device=place)
+    with torch.autocast(place, torch.bfloat16):
+        with torch.no_grad():
+            layer(x)
+        layer(x).sum().backward()
+    assert layer.bias.grad.item() == 1
+
+
 def test_the_autocast_lists_are_pytorchs(posed):
     from torchrl_devicefix.testing.simulator.cuda import autocast
 

@@ -77,3 +77,12 @@ def test_outputs_last_while_a_backward_pass_is_due_unless_a_step_is_marked():
 def test_outputs_last_where_no_graph_is_captured(function, mode):
     step, x = torch.compile(function, mode=mode), torch.ones(1, device="cuda")
     assert torch.cat([step(x), step(x)]).tolist() == [2, 2]
+
+
+def test_a_checkpointed_block_draws_the_same_mask_again():
+    def block(x):
+        return torch.utils.checkpoint.checkpoint(lambda x: nn.functional.dropout(x).sin(), x, use_reentrant=False)
+
+    x = torch.ones(64, device="cuda", requires_grad=True)
+    (output := torch.compile(block, fullgraph=True)(x)).sum().backward()
+    assert torch.equal(output == 0, x.grad == 0) and 0 < (output == 0).sum() < 64

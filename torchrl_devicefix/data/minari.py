@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from contextvars import ContextVar
-from pathlib import Path
 from typing import Any, cast
+from unittest import mock
 
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torchrl.data.datasets import minari_data as stock
 
-from torchrl_devicefix.swap import Fix, Upstream, changed_results, fix, fix_function
+from torchrl_devicefix.swap import Fix, Upstream, changed_results, fix
 from torchrl_devicefix.swap.overrides import add_function
 
 FIX = Fix(
@@ -19,17 +18,19 @@ FIX = Fix(
     remedy="It holds the data set's values, and refuses a folder of zeros that stock has left.",
     after="torchrl.data.datasets.minari_data",
 )
-_destination: ContextVar[Path | None] = ContextVar("minari_destination", default=None)
 
 
 class _Minari(stock.MinariExperienceReplay):
     @fix(FIX)
     def _download_and_preproc(self, upstream: Upstream) -> TensorDictBase:
-        token = _destination.set(self.data_path_root)
-        try:
+        # The filled tensordict is a local variable of one long method, and this call is the only place where it shows.
+        def keep_values(data: TensorDict, prefix: Any = None, *args: Any, **kwargs: Any) -> Any:
+            write = TensorDictBase.memmap if prefix == self.data_path_root else TensorDictBase.memmap_like
+            return write(data, prefix, *args, **kwargs)
+
+        changed_results(FIX)
+        with mock.patch.object(TensorDict, "memmap_like", keep_values):
             return upstream()
-        finally:
-            _destination.reset(token)
 
     @fix(FIX)
     def _load(self, upstream: Upstream) -> TensorDictBase:
@@ -41,15 +42,6 @@ class _Minari(stock.MinariExperienceReplay):
     def _make_split(self, upstream: Upstream) -> TensorDictBase:
         _refuse_zeros(self)
         return upstream()
-
-
-# The filled tensordict is a local variable of one long method, and this call is the only place where it shows.
-@fix_function(FIX, "memmap_like", cast(Any, TensorDict))
-def _memmap_like(data: TensorDict, upstream: Upstream, prefix: Any = None, *args: Any, **kwargs: Any) -> Any:
-    if prefix is not None and prefix == _destination.get():
-        changed_results(FIX)
-        return data.memmap(prefix, *args, **kwargs)
-    return upstream(prefix, *args, **kwargs)
 
 
 def _highest(*numbers: int) -> int:

@@ -40,15 +40,18 @@ def compile_graph(
     if not _uses_device(graph):
         return stock(graph, inputs)
     from torch._dynamo.backends.common import aot_autograd
+    from torch._functorch import config as aot_config
     from torch._functorch.partitioners import min_cut_rematerialization_partition
     from torch._inductor import config
 
     is_replayed = config.triton.cudagraphs if cudagraphs is None else cudagraphs
-    return aot_autograd(
+    backend = aot_autograd(
         **{f"{kind}_compiler": functools.partial(_runner, kind, is_replayed) for kind in ("fw", "bw", "inference")},
         partition_fn=min_cut_rematerialization_partition,
         keep_inference_input_mutations=True,
-    )(graph, inputs)
+    )
+    with aot_config.patch(graphsafe_rng_functionalization=False):  # that would hand our generators to C++
+        return backend(graph, inputs)
 
 
 def _runner(kind: str, is_replayed: bool, graph: torch.fx.GraphModule, inputs: Any) -> Any:

@@ -61,7 +61,8 @@ def _cast_or_recall(value: Any, dtype: torch.dtype) -> Any:
     if not (is_weight and is_kept and derivatives.is_plain(value)):
         return value.to(dtype)
     if id(value) not in _thread.casts:
-        _thread.casts[id(value)] = value, value.to(dtype)
+        with torch.enable_grad():  # a later use in the block may need the gradient
+            _thread.casts[id(value)] = value, value.to(dtype)
     return _thread.casts[id(value)][1]
 
 
