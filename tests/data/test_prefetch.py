@@ -39,11 +39,13 @@ KINDS = {
     ),
     "stateful": lambda **options: data.ReplayBuffer(transform=Counting(), **options),
 }
+KINDS["noise on a file"] = KINDS["torch noise"]
 
 
 def build(kind):
     torch.manual_seed(0), np.random.seed(0)
-    return KINDS[kind](storage=data.LazyTensorStorage(40), batch_size=4, prefetch=3)
+    storage = data.LazyMemmapStorage(200) if kind == "noise on a file" else data.LazyTensorStorage(40)
+    return KINDS[kind](storage=storage, batch_size=4, prefetch=3)
 
 
 def train(buffer, pause, rounds=8):

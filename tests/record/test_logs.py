@@ -37,6 +37,17 @@ def test_rows_from_after_the_save_move_beside_the_file(is_moved, tmp_path):
     assert steps_in(folder, "return.csv.after-save") == steps_in(folder, "eval/new.csv.after-save") == [2]
 
 
+def test_a_table_of_the_users_stays(tmp_path):
+    log(logger := CSVLogger("run", tmp_path), 1)
+    (before := tmp_path / "run/scalars/before.csv").write_text("epoch,score\n")
+    Checkpoint(logger=logger).save(tmp_path / "save")
+    before.write_text("epoch,score\n1,2\n")
+    (after := before.with_name("after.csv")).write_text("1,2,3\n")
+    log(logger, 2)
+    Checkpoint(logger=logger).load(tmp_path / "save")
+    assert (before.read_text(), after.read_text(), steps_in(tmp_path)) == ("epoch,score\n1,2\n", "1,2,3\n", [1])
+
+
 def test_a_save_that_stock_wrote(tmp_path):
     with stock_torchrl():
         log(logger := CSVLogger("run", tmp_path), 1)

@@ -23,7 +23,7 @@ from torchrl import data
 from torchrl.data.replay_buffers.replay_buffers import base, prioritized, prioritized_tensordict, tensordict
 
 from torchrl_devicefix.devices.backends import started_devices
-from torchrl_devicefix.evaluation.streams import DrawingFrom, has_generators
+from torchrl_devicefix.devices.own_generators import DrawingFrom, has_generators
 from torchrl_devicefix.state import codec
 from torchrl_devicefix.state.streams import read_streams
 from torchrl_devicefix.swap import Fix, Upstream, changed_results, fix, fix_function

@@ -64,7 +64,12 @@ def _outdated(stage: Path, folder: Path) -> list[str]:
     formats = [(own / name).as_posix() for own in storages for name in (ITEMS, STRUCTURE, METADATA)]
     of_writers = (own.relative_to(folder) for own in folder.glob("writer/**/metadata.json"))
     counts = [own.as_posix() for own in of_writers if all(map(str.isdigit, own.parts[1:-1]))]  # an ensemble's too
-    return [*(name for name in _OPTIONAL if not (stage / name).exists()), *formats, *counts, *stale_entries(stage, folder)]
+    return [
+        *(name for name in _OPTIONAL if not (stage / name).exists()),
+        *formats,
+        *counts,
+        *stale_entries(stage, folder),
+    ]
 
 
 @contextlib.contextmanager

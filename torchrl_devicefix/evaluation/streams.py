@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import random
 import threading
@@ -14,9 +13,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchrl_devicefix.devices.backends import devices_named, started_devices
+from torchrl_devicefix.devices.own_generators import DrawingFrom, has_generators
 from torchrl_devicefix.state import codec
 from torchrl_devicefix.state.guards import guard_attributes
 from torchrl_devicefix.state.streams import read_streams, set_streams, thread_count_kept
@@ -154,54 +153,6 @@ def _from_generators(states: dict[str, Any], end: dict[str, Any]) -> Iterator[No
     with DrawingFrom(generators):
         yield
     end |= {name: generator.get_state() for name, generator in generators.items()}
-
-
-class DrawingFrom(TorchDispatchMode):
-    """torch keeps its modes for each thread, and its default generators for the whole process."""
-
-    supports_higher_order_operators = True
-
-    def __init__(self, generators: dict[str, torch.Generator]) -> None:
-        super().__init__()
-        self._generators, self._process = generators, os.getpid()  # a forked worker inherits the mode
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if (overload := _with_generator(func)) is None or self._process != os.getpid():
-            return func(*args, **kwargs)
-        values = [*args, *kwargs.values()]
-        device = kwargs.get("device") or next((own.device for own in values if isinstance(own, torch.Tensor)), "cpu")
-        generator = self._generators.get(str(torch.empty(0, device=device).device))  # with its index
-        if generator is None or any(isinstance(own, torch.Generator) for own in values):
-            return func(*args, **kwargs)
-        return overload(*args, **{**kwargs, "generator": generator})
-
-
-@functools.cache
-def _with_generator(func: Any) -> Any:
-    """The overload of an operator that draws which takes a generator beside the same arguments, if it has one."""
-    if torch.Tag.nondeterministic_seeded not in getattr(func, "tags", ()):
-        return None
-
-    def arguments(overload: Any) -> list[tuple[str, str]]:
-        return [(own.name, str(own.type)) for own in overload._schema.arguments if own.name != "generator"]
-
-    overloads = (getattr(func.overloadpacket, name) for name in func.overloadpacket.overloads())
-    taking = (own for own in overloads if any(argument.name == "generator" for argument in own._schema.arguments))
-    return next((own for own in taking if arguments(own) == arguments(func)), None)
-
-
-def has_generators(device: str) -> bool:
-    """A backend may have a default stream, and no way to make another."""
-    try:
-        torch.Generator(device)
-    except RuntimeError:
-        return False
-    return True
 
 
 def _another_thread_may_draw() -> bool:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
+import re
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from torchrl import logger as torchrl_logger
 from torchrl.record.loggers.csv import CSVLogger
 
 from torchrl_devicefix.state import envelope
@@ -21,6 +23,8 @@ FIX = Fix(
     remedy="A load moves them to `NAME.csv.after-save`, and the files end with the unbroken run's rows.",
 )
 _BESIDE = ".after-save"
+# A step, which may be the text of a tensor, and a float. A kill may have cut the row short.
+_ROW = re.compile(rb"(tensor\(.*\)|[^,]*),([-+.\de]*|nan|-?inf)\s*|\d*")
 
 
 class _Rows(CSVLogger):
@@ -49,7 +53,15 @@ def _folder(logger: Any) -> Path:
 
 def _files(logger: Any) -> dict[str, Path]:
     folder = _folder(logger)
-    return {file.relative_to(folder).as_posix()[:-4]: file for file in folder.rglob("*.csv") if file.is_file()}
+    return {file.relative_to(folder).as_posix()[:-4]: file for file in folder.rglob("*.csv") if _is_a_log(file)}
+
+
+def _is_a_log(file: Path) -> bool:
+    """A table with a header, or with other columns than a step and a value, is the user's."""
+    if not file.is_file():
+        return False
+    with file.open("rb") as opened:
+        return _ROW.fullmatch(opened.readline(1 << 12)) is not None
 
 
 def _rewind(logger: Any, scalars: Mapping[str, Any], note: Mapping[str, Any]) -> None:
@@ -68,7 +80,8 @@ def _rewind(logger: Any, scalars: Mapping[str, Any], note: Mapping[str, Any]) ->
             "".join(f"{step},{value}{os.linesep}" for step, value in pairs).encode(),
             contents.get(name, b""),
         )
-        if name in kept or not rows or ".." in Path(name).parts:
+        is_the_users = name not in contents and (folder / f"{name}.csv").exists()
+        if name in kept or not rows or ".." in Path(name).parts or is_the_users:
             continue
         if rows in content:
             kept[name] = content[: content.index(rows) + len(rows)]
@@ -94,6 +107,7 @@ def _rewrite(experiment: Any, file: Path, content: bytes, wanted: bytes) -> None
         with open(beside := f"{file}{_BESIDE}", "ab") as opened:
             opened.write(later if later.endswith(b"\n") else later + os.linesep.encode())
         flush(beside)
+        torchrl_logger.info("The rows of %s from after the loaded save are now in %s.", file.name, beside)
     for path in [path for path in experiment.files if Path(path).resolve() == file]:
         experiment.files.pop(path).close()
     with file.open("ab") as opened:
