@@ -53,6 +53,8 @@ _SHARING = {
     "TD3BCLoss": (zoo.actor, zoo.critic),
     "TD3Loss": (zoo.actor, zoo.critic),
 }
+# From this version on, torchrl's flow policy runs in torch's scan, which takes no recurrent layer.
+FLOW_IS_TRACED = torch.__version__ >= "2.14"
 NAMES = [*zoo.BUILDERS, *(f"{name}/{kind}" for name in _SHARING for kind in ("shared", "apart"))]
 
 
@@ -63,7 +65,8 @@ def combinations(kinds, each):
     for number, name in enumerate(NAMES):
         for turn in range(count):
             dtype, layer = pairs[(number * each + turn) % len(pairs)]
-            yield name, layer, dtype
+            if (name, layer) != ("FQLLoss", "recurrent") or not FLOW_IS_TRACED:
+                yield name, layer, dtype
 
 
 def build(name, layer):

@@ -7,6 +7,7 @@ import torch
 from torchrl.objectives import SoftUpdate
 
 from tests.objectives import layers, zoo
+from tests.stock import stock_torchrl
 from torchrl_devicefix.testing.loss_learning import gradient_faults, target_faults
 from torchrl_devicefix.testing.loss_trial import Trial
 
@@ -61,3 +62,9 @@ def test_the_target_of_a_shared_trunk_converges(name):
 @pytest.mark.parametrize(("name", "layer"), [("SACLoss", "recurrent"), ("TD3Loss", "batch renorm")])
 def test_ensembles_take_layers_that_vmap_refuses(name, layer):
     assert not faults(name, layer, torch.float32)
+
+
+@pytest.mark.skipif(not layers.FLOW_IS_TRACED, reason="needs torch 2.14")
+def test_the_pair_that_is_left_out_does_not_run_on_stock():
+    with stock_torchrl(), pytest.raises(Exception, match=r"(?i)scan|RNN"):
+        layers.build("FQLLoss", "recurrent")(zoo.batch_for("FQLLoss"))
