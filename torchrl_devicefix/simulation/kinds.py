@@ -87,6 +87,11 @@ def kind_of(value: Any) -> Kind:
     return (_traits.get(id(cls)) or traits_of(cls)).kind or _kind_of_one(value, cls)
 
 
+def undeclared_kind_of(value: Any) -> Kind:
+    """For reading or writing all of an object's attributes, whether or not it declares its state."""
+    return Kind.OBJECT if (kind := kind_of(value)) is Kind.DECLARED else kind
+
+
 def declares_its_state(cls: type) -> bool:
     return hasattr(cls, "get_simulation_state") and hasattr(cls, "set_simulation_state")
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from torchrl_devicefix.simulation import memory
-from torchrl_devicefix.simulation.kinds import UNWATCHED, Kind, kind_of
+from torchrl_devicefix.simulation.kinds import UNWATCHED, Kind, kind_of, undeclared_kind_of
 from torchrl_devicefix.simulation.members import WITH_NAMES, Members, members, set_members, write_members
 from torchrl_devicefix.simulation.nodes import GONE, Node
 from torchrl_devicefix.simulation.set_up import SetUp
@@ -51,7 +51,7 @@ class Loader:
     def write(self) -> None:
         writes = list(self._writes())
         writes += [
-            (obj, _kind_of_new(obj), self._filling(obj, _kind_of_new(obj), length, codes), None)
+            (obj, undeclared_kind_of(obj), self._filling(obj, undeclared_kind_of(obj), length, codes), None)
             for obj, length, codes in self._table.blanks
         ]
         # A key's hash may depend on its attributes.
@@ -149,10 +149,6 @@ class Loader:
             return {key: own[key] for key in order if key in own} | own
 
         return new
-
-
-def _kind_of_new(obj: Any) -> Kind:
-    return Kind.OBJECT if (kind := kind_of(obj)) is Kind.DECLARED else kind
 
 
 def _unwatched(now: Members, kind: Kind) -> Members:

@@ -16,7 +16,7 @@ import numpy as np
 
 from torchrl_devicefix.simulation import making, memory
 from torchrl_devicefix.simulation.digests import Digest, checksum_of, interior
-from torchrl_devicefix.simulation.kinds import SIMPLE, UNWATCHED, Kind, kind_of
+from torchrl_devicefix.simulation.kinds import SIMPLE, UNWATCHED, Kind, kind_of, undeclared_kind_of
 from torchrl_devicefix.simulation.members import ATTRIBUTES, WITH_NAMES, Members, has_hooks, members
 from torchrl_devicefix.simulation.nodes import GONE, Node, is_reordered
 from torchrl_devicefix.simulation.set_up import SetUp, steps_of
@@ -227,7 +227,7 @@ class Writer:
                 return "class", class_name(value), []
         if not making.can_be_made(type(value)) or has_hooks(value):
             raise self._unsavable(value)
-        own = members(value, kind := Kind.OBJECT if kind is Kind.DECLARED else kind)
+        own = members(value, kind := undeclared_kind_of(value))
         if kind is Kind.FROZEN and ATTRIBUTES in own:
             raise self._unsavable(value)
         length, codes = self._packed(value, kind, own)

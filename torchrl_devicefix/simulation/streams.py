@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from torchrl_devicefix.simulation.digests import MOST_NODES, is_bulk
-from torchrl_devicefix.simulation.kinds import SIMPLE, Kind, kind_of, process_streams
+from torchrl_devicefix.simulation.kinds import SIMPLE, Kind, kind_of, process_streams, undeclared_kind_of
 from torchrl_devicefix.simulation.members import WITH_NAMES, members, write_members
 from torchrl_devicefix.state.classes import is_a, shadows_a_method
 from torchrl_devicefix.state.transaction import on_failure
@@ -98,10 +98,10 @@ def walk(roots: Mapping[str, Any], enters: Callable[[Any], bool] = lambda _: Tru
     seen = {id(root): root for root in roots.values()}
     for _ in itertools.takewhile(lambda _: queue, range(MOST_NODES)):
         path, holder = queue.popleft()
-        kind = kind_of(holder)
+        kind = undeclared_kind_of(holder)
         if kind in (Kind.TENSOR, Kind.VIEW, Kind.CALLABLE) or is_bulk(holder, kind):
             continue
-        for key, value in members(holder, Kind.OBJECT if kind is Kind.DECLARED else kind).items():
+        for key, value in members(holder, kind).items():
             if type(value) not in SIMPLE and type(key) in (str, int):
                 yield (*path, key), value
                 if id(value) not in seen and enters(value):
@@ -127,7 +127,7 @@ def write_streams(saved: list[tuple[Any, list[tuple[Any, Any]]]]) -> None:
     """Set each state in its places, given by holder and key. An object that has no stream there yet gets one."""
     taken: set[int] = set()
     for state, places in saved:
-        views = [(holder, key, members(holder, _kind_as_holder(holder))) for holder, key in places]
+        views = [(holder, key, members(holder, undeclared_kind_of(holder))) for holder, key in places]
         present = (own.get(key) for _, key, own in views)
         stream = next((own for own in present if is_stream(own) and id(own) not in taken), None)
         if stream is not None:
@@ -135,7 +135,7 @@ def write_streams(saved: list[tuple[Any, list[tuple[Any, Any]]]]) -> None:
         stream = new_stream(state) if stream is None else stream
         taken.add(id(stream))
         for holder, key, _ in views:
-            own = members(holder, kind := _kind_as_holder(holder))
+            own = members(holder, kind := undeclared_kind_of(holder))
             is_free = own.get(key) is None and kind in WITH_NAMES and not shadows_a_method(type(holder), key)
             if own.get(key) is not stream and kind is not Kind.FROZEN and (is_free or is_stream(own.get(key))):
                 write_members(holder, kind, {**own, key: stream}, own)
@@ -148,7 +148,3 @@ def located(roots: Mapping[str, Any], saved: list[dict[str, Any]]) -> list[tuple
         (own["state"], [(holders[path[:-1]], path[-1]) for path in own["places"] if path[:-1] in holders])
         for own in saved
     ]
-
-
-def _kind_as_holder(holder: Any) -> Kind:
-    return Kind.OBJECT if (kind := kind_of(holder)) is Kind.DECLARED else kind
