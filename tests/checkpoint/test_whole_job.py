@@ -35,7 +35,8 @@ def seeded(kind, seed=1):
     return env
 
 
-@pytest.mark.fixes("checkpoint.envs", raises=(AssertionError, RuntimeError))
+# Stock's save ends the workers of a ParallelEnv. Which error follows depends on how soon they are gone.
+@pytest.mark.fixes("checkpoint.envs", raises=(AssertionError, RuntimeError, EOFError, ConnectionError))
 @pytest.mark.parametrize(("kind", "format"), [*((kind, "directory") for kind in ENVS), ("transformed", "archive")])
 def test_an_env_in_a_checkpoint_goes_on(kind, format, tmp_path):
     first, resumed = seeded(kind), seeded(kind)
