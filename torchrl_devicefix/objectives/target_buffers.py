@@ -23,6 +23,7 @@ FIX = Fix(
 )
 # On the updater, where compiled code can read them: all that this fix carries, and the normalisers' part of it.
 CARRIED, _STATISTICS = "_buffer_keys", "_statistics_keys"
+_FEW = 16  # values that Python compares sooner than an operator is dispatched
 _SOFT_STEP = StandIn(FIX, stock.SoftUpdate, "_step", wraps=("step",))
 
 
@@ -122,7 +123,9 @@ def _carry(updater: Any, name: str, key: tuple[str, ...]) -> None:
 
 def _is_plainly_constant(source: torch.Tensor, target: torch.Tensor) -> bool:
     """Saves mixing a large mask. Elsewhere than on the host, asking would cost more: a wait, or a graph break."""
-    return source.is_cpu and not torch.compiler.is_compiling() and torch.equal(source, target)
+    if not source.is_cpu or torch.compiler.is_compiling():
+        return False
+    return source.tolist() == target.tolist() if source.numel() <= _FEW else torch.equal(source, target)
 
 
 def _mixed(updater: Any, source: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
