@@ -14,8 +14,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import pytest
-import torch
-from _pytest.runner import runtestprotocol
+from upstream_session import outcome_of
 
 from torchrl_devicefix.testing import simulated_device
 from torchrl_devicefix.testing.simulator import memory
@@ -56,9 +55,8 @@ def _cpu_parameters(item: pytest.Item) -> Iterator[str]:
 
 
 def _problem(item: pytest.Item) -> str | None:
-    torch.manual_seed(0)
-    reports = runtestprotocol(item, log=False, nextitem=None)
-    return next((report.longreprtext or report.outcome for report in reports if not report.passed), None)
+    outcome = outcome_of(item)
+    return None if outcome.result == "passed" else outcome.detail or outcome.result
 
 
 def main() -> None:
