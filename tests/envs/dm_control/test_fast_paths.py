@@ -33,7 +33,7 @@ from torchrl.envs import (
 from tests.envs.dm_control.helpers import SMALL, Walk, assert_same, cartpole, play
 from tests.stock import stock_torchrl
 from torchrl_devicefix.diagnostics import count_transfers
-from torchrl_devicefix.envs.dm_control.fast.transitions import assembled
+from torchrl_devicefix.envs.stepping.transitions import assembled
 from torchrl_devicefix.testing import late_copies
 
 

@@ -17,9 +17,10 @@ from torchrl_devicefix.devices.packing import upload_packed
 from torchrl_devicefix.envs.dm_control.batch import saving
 from torchrl_devicefix.envs.dm_control.batch.episodes import FLAG_KEYS, Episodes
 from torchrl_devicefix.envs.dm_control.building.specs import cast, dtype_for, parse_dtype
-from torchrl_devicefix.envs.dm_control.fast import transitions
-from torchrl_devicefix.envs.dm_control.fast.output_pool import OutputPool
-from torchrl_devicefix.envs.dm_control.fast.stepper import FIX, note_uploaded_flags
+from torchrl_devicefix.envs.dm_control.fast.stepper import FIX
+from torchrl_devicefix.envs.stepping import transitions
+from torchrl_devicefix.envs.stepping.flags import note_uploaded_flags
+from torchrl_devicefix.envs.stepping.output_pool import OutputPool
 from torchrl_devicefix.state.seeds import note_seed
 from torchrl_devicefix.swap import StandIn, review
 

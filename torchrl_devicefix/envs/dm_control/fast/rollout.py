@@ -10,10 +10,11 @@ from tensordict import TensorDict, TensorDictBase, lazy_legacy
 from torchrl.envs.libs import dm_control as stock
 from torchrl.envs.utils import _make_compatible_policy, check_env_specs
 
-from torchrl_devicefix.envs.dm_control.fast import random_action, transitions
-from torchrl_devicefix.envs.dm_control.fast.stacking import Steps
+from torchrl_devicefix.envs.dm_control.fast import random_action
 from torchrl_devicefix.envs.dm_control.fast.step import LOOP, LOOP_METHODS, advance, has_hooks_between_steps
 from torchrl_devicefix.envs.dm_control.fast.stepper import FIX, FLAGS, Stepper, raised_flags, stepper_for
+from torchrl_devicefix.envs.stepping import transitions
+from torchrl_devicefix.envs.stepping.stacking import Steps
 from torchrl_devicefix.simulation.watch import has_stepped
 from torchrl_devicefix.swap import StandIn, Upstream, fix
 from torchrl_devicefix.swap.steering import is_called_by

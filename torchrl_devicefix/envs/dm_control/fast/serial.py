@@ -12,7 +12,6 @@ from torchrl.envs.libs import dm_control as stock
 
 from torchrl_devicefix.devices.backends import CPU
 from torchrl_devicefix.devices.packing import upload_packed
-from torchrl_devicefix.envs.dm_control.fast import transitions
 from torchrl_devicefix.envs.dm_control.fast.stepper import (
     FLAGS,
     NUMPY_DTYPES,
@@ -22,6 +21,7 @@ from torchrl_devicefix.envs.dm_control.fast.stepper import (
     raised_flags,
     stepper_for,
 )
+from torchrl_devicefix.envs.stepping import transitions
 from torchrl_devicefix.swap import Fix, StandIn, Upstream, fix
 
 FIX = Fix(

@@ -11,7 +11,7 @@ from torchrl.envs.libs import dm_control as stock
 
 from torchrl_devicefix.envs.dm_control.fast import frame_skip
 from torchrl_devicefix.envs.dm_control.fast.stepper import FIX, READERS, Stepper, has_step_options, stepper_for
-from torchrl_devicefix.envs.dm_control.fast.transitions import has_loop_options, is_plain, next_root, step_mdp_gate
+from torchrl_devicefix.envs.stepping.transitions import has_loop_options, is_plain, next_root, step_mdp_gate
 from torchrl_devicefix.swap import StandIn, Upstream, fix
 
 STEP_METHODS = (*READERS, "_step", "_step_proc_data", "_complete_done", "_assert_tensordict_shape")

@@ -16,10 +16,11 @@ from torchrl_devicefix.devices.packing import upload_packed
 from torchrl_devicefix.envs.dm_control.building import structures
 from torchrl_devicefix.envs.dm_control.building.specs import converted_action_spec
 from torchrl_devicefix.envs.dm_control.fast import frame_skip
-from torchrl_devicefix.envs.dm_control.fast.output_pool import OutputPool
 from torchrl_devicefix.envs.dm_control.fast.suite_step import LAST, SuiteStep
-from torchrl_devicefix.envs.dm_control.fast.transitions import NO_BATCH, assembled
 from torchrl_devicefix.envs.dm_control.tasks.review import is_suite_task
+from torchrl_devicefix.envs.stepping.flags import note_uploaded_flags
+from torchrl_devicefix.envs.stepping.output_pool import OutputPool
+from torchrl_devicefix.envs.stepping.transitions import NO_BATCH, assembled
 from torchrl_devicefix.simulation.libraries import SET_UP
 from torchrl_devicefix.simulation.watch import stepping
 from torchrl_devicefix.swap import Fix, StandIn
@@ -143,7 +144,6 @@ class Stepper:
 
 # Off the instances, so that their pickles need no plugin. The first item is the env's own cached _StepMDP.
 _steppers: weakref.WeakKeyDictionary[Any, tuple[Any, Any, Stepper | None]] = weakref.WeakKeyDictionary()
-_uploaded_flags: weakref.WeakKeyDictionary[Any, list[tuple[torch.Tensor, bool]]] = weakref.WeakKeyDictionary()
 _FORMULAS = StandIn(FIX, stock.DMControlWrapper)  # it only notes reasons: tasks/review.py watches dm_control
 
 
@@ -176,26 +176,6 @@ def stepper_for(env: Any, bypassed: StandIn) -> Stepper | None:
     stepper = Stepper(env) if plain else None
     _steppers[env] = (env._step_mdp, id(env._env), stepper)
     return stepper
-
-
-def is_any_set(env: Any, flags: list[torch.Tensor]) -> bool:
-    """Whether one of these done flags, which come from ``env`` or from transforms on it, is set. At most one wait."""
-    if all(flag.is_cpu for flag in flags):
-        return any(flag if flag.ndim < 2 else flag.any() for flag in flags)
-    values = [_host_value(env, flag) for flag in flags]
-    return bool(torch.stack(flags).any()) if None in values else any(values)
-
-
-def note_uploaded_flags(env: Any, flags: list[tuple[torch.Tensor, bool]]) -> None:
-    """Remember the done flags that a step sent to the device, each with whether any of it is set."""
-    _uploaded_flags[env] = flags
-
-
-def _host_value(env: Any, flag: torch.Tensor) -> bool | None:
-    for uploaded, value in _uploaded_flags.get(env, ()):
-        if flag is uploaded and not flag.is_inference() and not flag._version:  # nothing has written to it since
-            return value
-    return None
 
 
 def _has_plain_specs(env: Any) -> bool:

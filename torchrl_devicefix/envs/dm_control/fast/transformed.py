@@ -12,8 +12,8 @@ from torchrl.envs import TransformedEnv
 from torchrl.envs.libs import dm_control as stock
 
 from torchrl_devicefix.envs.dm_control.batch.env import BatchedDMControlEnv
-from torchrl_devicefix.envs.dm_control.fast import transitions
-from torchrl_devicefix.envs.dm_control.fast.stepper import is_any_set
+from torchrl_devicefix.envs.stepping import transitions
+from torchrl_devicefix.envs.stepping.flags import is_any_set
 from torchrl_devicefix.swap import Fix, StandIn, Upstream, fix
 
 FIX = Fix(

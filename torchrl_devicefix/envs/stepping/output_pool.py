@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
-from torchrl_devicefix.envs.dm_control.fast.transitions import NO_BATCH, assembled
+from torchrl_devicefix.envs.stepping.transitions import NO_BATCH, assembled
 
 _AT_A_TIME = 16
 _LARGEST_BYTES = 1 << 14

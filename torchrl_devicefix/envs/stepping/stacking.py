@@ -10,7 +10,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
-from torchrl_devicefix.envs.dm_control.fast.transitions import assembled, step_copy
+from torchrl_devicefix.envs.stepping.transitions import assembled, step_copy
 
 _TENSORS = {Tensor}
 _Row = dict[str, Any]
