@@ -93,6 +93,7 @@ from .objectives.losses import WorldModelLoss as WorldModelLoss
 from .objectives.updaters import HardUpdate as HardUpdate
 from .objectives.updaters import SoftUpdate as SoftUpdate
 from .objectives.updaters import TargetNetUpdater as TargetNetUpdater
+from .replaying.purity import declare_pure as declare_pure
 from .state.resume_warning import ResumeWarning as ResumeWarning
 from .swap.switchboard import FixStatus as FixStatus
 from .swap.switchboard import SkippedFixWarning as SkippedFixWarning

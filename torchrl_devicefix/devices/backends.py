@@ -10,6 +10,11 @@ import torch
 
 CPU = torch.device("cpu")
 IN_TREE = ("cuda", "xpu", "mps")
+_KERNEL_SETTINGS = [
+    getattr(torch._C, f"_get_{name}")
+    for name in ("deterministic_algorithms", "mkldnn_enabled", "cudnn_enabled", "cudnn_deterministic")
+    + tuple(f"{kernel}_sdp_enabled" for kernel in ("flash", "mem_efficient", "cudnn", "math"))
+]
 
 
 def is_accelerator(device: torch.device | None) -> bool:
@@ -99,6 +104,15 @@ def is_being_captured(tensor: torch.Tensor) -> bool:
 
 def is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and not torch.compiler.is_compiling() and torch.cuda.is_current_stream_capturing()
+
+
+def is_any_captured() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def kernel_choices() -> list[Any]:
+    """The settings by which torch picks the operators that a call comes to."""
+    return [read() for read in _KERNEL_SETTINGS]
 
 
 def torchrl_waits_for(device: torch.device | None, in_collectors: bool = False) -> bool:

@@ -15,6 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from torchrl.modules.distributions import continuous
 
 from torchrl_devicefix.devices.backends import is_capturing, stages_uploads
+from torchrl_devicefix.replaying.purity import asked_again
 from torchrl_devicefix.swap import Fix, StandIn, Upstream, fix
 
 FIX = Fix(
@@ -40,6 +41,7 @@ class BuiltWithoutWaiting(continuous.TanhNormal):
             upstream(*args, **kwargs)
 
 
+@asked_again
 def rescaled_sides(low: Any, high: Any) -> tuple[bool, bool] | None:
     """Whether ``low`` differs from -1, and ``high`` from 1. ``None`` unless they are plainly in order."""
     lows, highs = _values(low), _values(high)

@@ -16,6 +16,12 @@ stand_ins_of: defaultdict[str, list[StandIn]] = defaultdict(list)
 last_declined: dict[str, str] = {}
 
 
+def note_declined(fix: str, reason: str) -> None:
+    if last_declined.get(fix) != reason:
+        last_declined[fix] = reason
+        logging.getLogger(PACKAGE).debug("%s steps aside: %s", fix, reason)
+
+
 class StandIn:
     """Declares, at module level, the upstream methods that a fast path bypasses, and decides whether it may run.
 
@@ -68,9 +74,7 @@ class StandIn:
 
     def decline(self, reason: str) -> bool:
         """Note for ``status()`` and the debug log why upstream's code runs. Returns false."""
-        if last_declined.get(self._fix) != reason:
-            last_declined[self._fix] = reason
-            logging.getLogger(PACKAGE).debug("%s steps aside: %s", self._fix, reason)
+        note_declined(self._fix, reason)
         return False
 
     def replaced(self, holder: Any) -> list[str]:

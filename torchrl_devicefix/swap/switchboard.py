@@ -78,6 +78,10 @@ def selection() -> list[str]:
     return sorted(_selected)
 
 
+def selected() -> frozenset[str]:
+    return _selected
+
+
 def select(names: Iterable[str]) -> None:
     """Switch on these fixes and no others."""
     global _selected

@@ -1,0 +1,338 @@
+"""The Python state that a call can read, and a quick check that none of it has changed.
+
+That is everything that its module holds, the classes of those objects, and the globals that its code names.
+"""
+
+from __future__ import annotations
+
+import builtins
+import collections
+import contextvars
+import enum
+import functools
+import gc
+import itertools
+import logging
+import operator
+import re
+import sys
+import threading
+import types
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict, TensorDictBase
+from tensordict.nn import TensorDictParams
+from torch._C._dynamo.guards import TensorGuards, dict_version
+
+from torchrl_devicefix.replaying.purity import NotReplayableError, is_declared, is_reviewed, undeclared
+
+MOST_OBJECTS = 50_000
+_MOST_BYTES = 4096
+_IMMUTABLE = 1 << 8  # the flag of a class that cannot be patched
+_ABSENT = object()
+_UNCHANGING = (
+    *(type(None), int, float, complex, str, bytes, range, slice, enum.Enum, re.Pattern, type(Ellipsis)),
+    *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.finfo, torch.Generator),
+    *(np.generic, np.dtype, np.ufunc, logging.Logger, weakref.ref, type(threading.Lock()), type(threading.RLock())),
+    *(types.ModuleType, types.CodeType, types.MethodDescriptorType, types.WrapperDescriptorType),
+    *(types.GetSetDescriptorType, types.MemberDescriptorType, types.GenericAlias, types.UnionType),
+)
+# Attributes that no call reads. The last is our count of annealing steps.
+_UNREAD = frozenset(
+    {"__slotnames__", "__annotations__", "_abc_impl", "_non_persistent_buffers_set", "_annealed_steps"}
+    | {f"_{load}state_dict_{when}hooks" for load in ("", "load_") for when in ("", "pre_", "post_")}
+    | {"_forward_hooks_with_kwargs", "_forward_hooks_always_called", "_forward_pre_hooks_with_kwargs"}
+)
+_UNREAD_IN_TENSORDICTS = _UNREAD | {"_cache", "_last_op", "_last_op_queue", "__lock_parents_weakrefs"}
+_BETWEEN = (_ABSENT,)  # or an item could move from the end of one list to the start of the next
+
+
+def layout_guard(tensors: list[torch.Tensor]) -> Callable[..., bool]:
+    """Checks type, dtype, device, shape, strides and ``requires_grad``, and the thread's dispatch state."""
+    sizes, strides = [list(own.shape) for own in tensors], [list(own.stride()) for own in tensors]
+    return TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check  # type: ignore[arg-type]
+
+
+class _Entries:
+    """What a dict held. Either all of it, in order, or only the names that were looked up."""
+
+    def __init__(self, source: dict[Any, Any], whole: bool, unread: frozenset[str] = frozenset()) -> None:
+        self.source, self.whole, self.unread = source, whole, unread
+        self.seen = self.current() if whole else {}
+        self.has_twins = False
+
+    def current(self) -> dict[Any, Any]:
+        return {key: value for key, value in list(self.source.items()) if key not in self.unread}
+
+    def holds(self) -> bool:
+        if not self.whole:
+            return all(_is_same(self.source.get(key, _ABSENT), value) for key, value in self.seen.items())
+        now = self.current()
+        if list(now) != list(self.seen):
+            return False
+        pairs = [pair for pair in zip(now.values(), self.seen.values(), strict=True) if not _is_same(*pair)]
+        self.has_twins = bool(pairs)
+        return all(_is_twin(*pair) for pair in pairs)
+
+
+def _is_twin(a: Any, b: Any) -> bool:
+    """``to_module`` leaves a network's own TensorDictParams with a copy of what it had."""
+    if type(a) is type(b) is TensorDictParams:
+        a, b = a._param_td, b._param_td
+    if a is b or not type(a) is type(b) is TensorDict:
+        return a is b
+    own, other = a._tensordict, b._tensordict
+    is_alike = (a._batch_size, a._device, list(own)) == (b._batch_size, b._device, list(other))
+    return is_alike and all(map(_is_twin, own.values(), other.values()))
+
+
+def _is_same(a: Any, b: Any) -> bool:
+    return a is b or (type(a) is type(b) and type(a) in (int, float, str, torch.Size) and repr(a) == repr(b))
+
+
+class Footprint:
+    """Raises ``NotReplayableError`` where the module holds code or state that it cannot answer for.
+
+    It has no reference to the module, unless ``leads_back`` is set.
+    """
+
+    def __init__(self, owner: Any) -> None:
+        self.tensors: list[torch.Tensor] = []
+        self.leads_back = False
+        self._owner = id(owner)
+        self._met: dict[int, Any] = {}
+        self._entries: dict[int, _Entries] = {}
+        self._classes: dict[int, type] = {}
+        self._names: set[str] = set()
+        # Lists, sets, cells and instances. The collector's view of them gives their items, class and slots at once.
+        self._containers: list[Any] = []
+        self._contents: list[Any] = []
+        self._readings: list[tuple[Callable[[], Any], Any]] = []
+        self._watched: list[_Entries] = []
+        self._dicts: list[dict[Any, Any]] = []
+        self._empty: list[dict[Any, Any]] = []
+        self._versions: list[int] = []
+        self._total = -1
+        for cls in (type(owner), torch.nn.Parameter):
+            self._add_class(cls)
+        self._check_class(type(owner))
+        self._walk([*self._attributes(owner), *self._class_values(type(owner))], trusted=False)
+        self._first_tensors = len(self.tensors)
+        self._first_layouts = layout_guard(self.tensors)
+        self._layouts = self._first_layouts
+
+    def __contains__(self, obj: Any) -> bool:
+        return id(obj) in self._met
+
+    def add_code(self, code: types.CodeType, namespace: dict[str, Any], trusted: bool) -> None:
+        """Take in what this code names, before it runs. For a user's code, also all that those objects hold."""
+        if _is_pythons(namespace.get("__name__", "")):
+            return
+        self._names.update(code.co_names)
+        spaces, visited = [namespace, vars(builtins)], set()
+        for space in spaces:
+            for value in self._look_up(space, code.co_names):
+                if not isinstance(value, types.ModuleType):
+                    self._walk([value], trusted=True) if trusted else self._add_library_global(value)
+                elif id(value) not in visited:
+                    visited.add(id(value))
+                    spaces.append(vars(value))
+
+    def add_type_of(self, obj: Any) -> None:
+        self._add_class(obj if isinstance(obj, type) else type(obj))
+
+    def seal(self) -> bool:
+        """End the recording. Returns whether the call has left all as it was."""
+        for cls in list(self._classes.values()):
+            for name in self._names & vars(cls).keys():
+                self._add_library_global(vars(cls)[name])
+        self._empty = [own.source for own in self._entries.values() if own.whole and not own.seen and not own.source]
+        empty = set(map(id, self._empty))
+        self._watched = [own for key, own in self._entries.items() if key not in empty and (own.whole or own.seen)]
+        self._dicts = [entries.source for entries in self._watched]
+        self._versions = [-1] * len(self._dicts)
+        self._layouts = layout_guard(self.tensors)
+        return self._first_layouts(*self.tensors[: self._first_tensors]) and self.holds()
+
+    def holds(self) -> bool:
+        # Versions only grow, so their sum tells.
+        if any(self._empty) or (sum(map(dict_version, self._dicts)) != self._total and not self._entries_hold()):
+            return False
+        contents = gc.get_referents(*self._containers)
+        if len(contents) != len(self._contents) or not all(map(operator.is_, contents, self._contents)):
+            return False
+        for read, value in self._readings:
+            if read() != value:
+                return False
+        return self._layouts(*self.tensors)
+
+    def _entries_hold(self) -> bool:
+        """A dict that has been written to may hold what it did, as after ``to_module``."""
+        versions = list(map(dict_version, self._dicts))
+        for place in itertools.compress(itertools.count(), list(map(operator.ne, versions, self._versions))):
+            if not self._watched[place].holds():
+                return False
+            if self._watched[place].has_twins:  # no version tells of their changes
+                versions[place] = -1
+        self._versions, self._total = versions, sum(versions)
+        return True
+
+    def _walk(self, todo: list[Any], trusted: bool) -> None:
+        """``trusted``: declared code names these objects, so the functions among them need no declaration."""
+        while todo:
+            obj = todo.pop()
+            if isinstance(obj, _UNCHANGING) or id(obj) in self._met:
+                continue
+            self._met[id(obj)] = obj
+            if id(obj) == self._owner:
+                self.leads_back = True
+            elif len(self._met) > MOST_OBJECTS:
+                raise NotReplayableError(f"holds more than {MOST_OBJECTS:,} objects")
+            else:
+                todo += self._parts(obj, trusted)
+
+    def _parts(self, obj: Any, trusted: bool) -> Iterable[Any]:
+        kind = type(obj)
+        if isinstance(obj, torch.Tensor):
+            self._add_tensor(obj)
+            return ()
+        if isinstance(obj, type):
+            self._add_class(obj)
+            return self._class_values(obj) if trusted else ()
+        if kind in (tuple, frozenset, torch.Size):
+            return obj
+        if kind in (dict, collections.OrderedDict, collections.defaultdict):
+            return self._add_whole(obj).seen.values()
+        if kind in (list, set, collections.deque, types.CellType):
+            return self._add_container(obj)
+        if kind in (types.MethodType, types.BuiltinFunctionType, types.MethodWrapperType):
+            return [obj.__self__, getattr(obj, "__func__", None)] if _is_bound_to_state(obj) else ()
+        if kind in (property, classmethod, staticmethod):
+            return [obj.fget if kind is property else obj.__func__]
+        if kind is types.FunctionType:
+            return self._function_parts(obj, trusted)
+        if kind is functools.partial:
+            return [obj.func, obj.args, obj.keywords]
+        if kind is np.ndarray and obj.nbytes <= _MOST_BYTES and not obj.dtype.hasobject:
+            self._add_reading(lambda: (obj.shape, obj.dtype, obj.tobytes()))
+            return ()
+        return self._instance_parts(obj, trusted)
+
+    def _function_parts(self, function: Any, trusted: bool) -> Iterable[Any]:
+        module = function.__globals__.get("__name__", "")
+        if is_reviewed(module):
+            return function.__closure__ or ()
+        if not trusted and not is_declared(function.__code__):
+            raise undeclared("holds the function", module, function.__qualname__)
+        self._add_container(function)  # its code and defaults can be replaced
+        return [function.__closure__, function.__defaults__, function.__kwdefaults__]
+
+    def _instance_parts(self, obj: Any, trusted: bool) -> Iterable[Any]:
+        kind = type(obj)
+        if isinstance(obj, torch.nn.Module) or (callable(obj) and not trusted):
+            self._check_class(kind)
+        for base in kind.__mro__[:-1]:
+            is_native = isinstance(vars(base).get("__new__"), types.BuiltinFunctionType)
+            if is_native and base not in (dict, list, tuple, set, collections.OrderedDict, types.SimpleNamespace):
+                raise NotReplayableError(f"holds a {kind.__module__}.{kind.__qualname__}, whose state is not visible")
+        self._add_class(kind)
+        attributes = self._attributes(obj) if hasattr(obj, "__dict__") else ()
+        own = getattr(obj, "__dict__", None)
+        others = [part for part in self._add_container(obj) if part is not own and part is not kind]
+        return [*attributes, *others, *self._class_values(kind)]
+
+    def _check_class(self, kind: type) -> None:
+        for cls in kind.__mro__:
+            if is_declared(cls):
+                return
+            is_drop_in = cls.__module__.startswith("torchrl_devicefix.")
+            if not is_drop_in and not is_reviewed(f"{cls.__module__}.{cls.__qualname__}"):
+                raise undeclared("runs the class", cls.__module__, cls.__qualname__)
+
+    def _attributes(self, obj: Any) -> Iterable[Any]:
+        unread = _UNREAD_IN_TENSORDICTS if isinstance(obj, TensorDictBase) else _UNREAD
+        return self._add_whole(vars(obj), unread).seen.values()
+
+    def _class_values(self, kind: type) -> list[Any]:
+        """What a user's classes hold. A function among them is judged when it runs."""
+        own = [cls for cls in kind.__mro__ if not is_reviewed(f"{cls.__module__}.{cls.__qualname__}")]
+        own = [cls for cls in own if not cls.__module__.startswith("torchrl_devicefix.")]
+        for cls in own:
+            is_data = (name for name in vars(cls) if name not in _UNREAD and not name.startswith("__"))
+            functions = (value for value in vars(cls).values() if isinstance(value, types.FunctionType))
+            self._walk([*(vars(cls)[name] for name in is_data), *functions], trusted=True)
+        return []
+
+    def _add_library_global(self, value: Any) -> None:
+        """One level deep: registries, hooks and the objects that hold a mode, such as the exploration type."""
+        if isinstance(value, type):
+            self._add_class(value)
+        elif isinstance(value, _UNCHANGING) or callable(value) or id(value) in self._met:
+            return
+        elif isinstance(value, torch.Tensor):
+            self._walk([value], trusted=False)
+        elif isinstance(value, dict):
+            self._look_up(value, list(value)) if value else self._add_whole(value)  # a memo may grow
+        elif isinstance(value, list | set):
+            self._add_container(value)
+        elif isinstance(value, contextvars.ContextVar):
+            self._add_reading(functools.partial(value.get, None))
+        elif isinstance(value, threading.local):
+            self._met.update({id(part): part for part in vars(value).values()})  # so that their ids stay theirs
+            self._add_reading(functools.partial(_attributes_in_thread, value))
+        elif hasattr(value, "__dict__") and not isinstance(value, property):
+            for part in self._add_whole(vars(value)).seen.values():
+                if isinstance(part, threading.local | contextvars.ContextVar):
+                    self._add_library_global(part)
+        self._met[id(value)] = value
+
+    def _add_class(self, kind: type) -> None:
+        for cls in kind.__mro__[:-1]:
+            if id(cls) not in self._classes and not _is_pythons(cls.__module__) and not cls.__flags__ & _IMMUTABLE:
+                self._classes[id(cls)] = cls
+                self._add_whole(gc.get_referents(vars(cls))[0], _UNREAD)  # the dict behind the proxy
+
+    def _add_tensor(self, tensor: torch.Tensor) -> None:
+        if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+            raise NotReplayableError(f"holds a tensor of the class {type(tensor).__name__}")
+        if tensor.layout != torch.strided or tensor.is_nested or torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+            raise NotReplayableError("holds a tensor that is not dense")
+        self.tensors.append(tensor)
+
+    def _add_whole(self, source: dict[Any, Any], unread: frozenset[str] = frozenset()) -> _Entries:
+        known = self._entries.get(id(source))
+        if known is None or not known.whole:
+            known = self._entries[id(source)] = _Entries(source, True, unread)
+        return known
+
+    def _look_up(self, source: dict[Any, Any], names: Iterable[Any]) -> list[Any]:
+        if (entries := self._entries.get(id(source))) is None:
+            entries = self._entries[id(source)] = _Entries(source, False)
+        found = [source.get(name, _ABSENT) if entries.whole else entries.seen.setdefault(name, source.get(name, _ABSENT)) for name in names]
+        return [value for value in found if value is not _ABSENT]
+
+    def _add_container(self, container: Any) -> list[Any]:
+        contents = gc.get_referents(container)
+        self._containers += container, _BETWEEN
+        self._contents += *contents, _ABSENT
+        return contents
+
+    def _add_reading(self, read: Callable[[], Any]) -> None:
+        self._readings.append((read, read()))
+
+
+def _is_pythons(module: str) -> bool:
+    return module != "__main__" and module.partition(".")[0] in sys.stdlib_module_names
+
+
+def _attributes_in_thread(local: threading.local) -> list[Any]:
+    return [*(own := vars(local)), *map(id, own.values())]
+
+
+def _is_bound_to_state(method: Any) -> bool:
+    """A function that pybind11 has made is bound to its own description."""
+    return type(method.__self__).__module__ != "pybind11_builtins"
