@@ -6,7 +6,7 @@ from collections.abc import Callable, Container
 from typing import Any
 
 import torch
-from tensordict import TensorDict
+from tensordict import TensorDict, is_tensorclass
 
 from torchrl_devicefix.replaying.purity import NotReplayableError
 
@@ -53,6 +53,11 @@ def assembled(entries: dict[str, Any], batch_size: torch.Size, device: Any, name
     return TensorDict._new_unsafe(entries, batch_size, device, names and list(names), nested=False)
 
 
+def _tensorclass(cls: type, attributes: dict[str, Any]) -> Any:
+    vars(instance := object.__new__(cls)).update(attributes)
+    return instance
+
+
 class Outcome:
     """What a call returns, and what it does to the tensordicts that it is given, which are named d0, d1 and so on."""
 
@@ -72,7 +77,7 @@ class Outcome:
             if kind is tuple:
                 return f"({''.join(f'{text(item)}, ' for item in value)})"
             if id(value) not in names:
-                if value in held or kind not in (TensorDict, dict, list):
+                if value in held or not (kind in (TensorDict, dict, list) or is_tensorclass(kind)):
                     raise NotReplayableError(f"returns a {kind.__name__}" + " that it keeps" * (value in held))
                 source = build(value)
                 names[id(value)] = f"d{len(self._given) + len(lines)}"
@@ -84,6 +89,8 @@ class Outcome:
                 return f"[{', '.join(map(text, value))}]"
             if isinstance(value, dict):
                 return "{" + ", ".join(f"{text(key)}: {text(item)}" for key, item in value.items()) + "}"
+            if type(value) is not TensorDict:
+                return f"{name(_tensorclass)}({name(type(value))}, {build(vars(value))})"
             if any(_form(value)[3:]):
                 raise NotReplayableError("returns a locked tensordict")
             return f"{name(assembled)}({build(value._tensordict)}, {', '.join(map(name, _form(value)[:3]))})"

@@ -48,6 +48,7 @@ _UNREAD = frozenset(
     | {"_forward_hooks_with_kwargs", "_forward_hooks_always_called", "_forward_pre_hooks_with_kwargs"}
 )
 _UNREAD_IN_TENSORDICTS = _UNREAD | {"_cache", "_last_op", "_last_op_queue", "__lock_parents_weakrefs"}
+_UNREAD_IN_TENSORDICTS |= {"_is_locked", "_is_shared", "_is_memmap"}
 _BETWEEN = (_ABSENT,)  # or an item could move from the end of one list to the start of the next
 
 
