@@ -1,4 +1,5 @@
 """Records the torch calls that a module's call makes, and replays them without the Python code around them.
 
-A replay runs under autograd like the call itself, so the graph and every backward pass are torch's own.
+``calls`` decides what becomes of each call. ``recorder`` and ``watching`` record one, ``footprint`` guards what it may
+have read, and ``program`` replays it under autograd. ``fusing`` and ``backward`` replay the backward pass too.
 """

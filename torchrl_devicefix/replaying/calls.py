@@ -14,10 +14,11 @@ import torch
 from torchrl_devicefix.replaying import purity, surroundings
 from torchrl_devicefix.replaying.arguments import Arguments, Outcome
 from torchrl_devicefix.replaying.footprint import Footprint, layout_guard
-from torchrl_devicefix.replaying.program import DivergedError, Program
+from torchrl_devicefix.replaying.program import Program
 from torchrl_devicefix.replaying.purity import NotReplayableError
 from torchrl_devicefix.replaying.recorder import Recorder
 from torchrl_devicefix.replaying.watching import Watcher
+from torchrl_devicefix.replaying.writing import DivergedError
 from torchrl_devicefix.swap.catalogue import PACKAGE, Fix
 from torchrl_devicefix.swap.gate import last_declined, note_declined
 
@@ -55,6 +56,7 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
+_log = logging.getLogger(PACKAGE)
 _histories: dict[int, dict[str, History]] = {}
 
 
@@ -95,6 +97,7 @@ def call(fix: Fix, owner: Any, method: str, run: Callable[..., Any], args: Any, 
         try:
             result = recording.program.run(arguments)
         except Exception as error:  # the call itself raises it in its own words
+            _log.debug("%s hands %s over", fix.name, _label(owner, method), exc_info=True)
             _note_failure(fix, _label(owner, method), history, recording, isinstance(error, DivergedError))
         else:
             _note_success(history, recording)
@@ -177,7 +180,7 @@ def _record(
         if last_declined.get(fix.name) == history.reason:
             last_declined.pop(fix.name, None)
         history.reason = None
-        logging.getLogger(PACKAGE).debug("%s replays %s", fix.name, label)
+        _log.debug("%s replays %s", fix.name, label)
     return result
 
 

@@ -1,167 +1,109 @@
-"""Writes the steps of a recording out as one Python function."""
+"""A recording in the form that is run."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Container
 from typing import Any
 
-import numpy as np
 import torch
 
+from torchrl_devicefix.replaying import fusing
 from torchrl_devicefix.replaying.arguments import Arguments, Outcome
 from torchrl_devicefix.replaying.purity import NotReplayableError
 from torchrl_devicefix.replaying.recorder import Recorder
 from torchrl_devicefix.replaying.simplifying import simplified
-from torchrl_devicefix.replaying.steps import NO_ANSWER, OUTSIDE, Step, Value
+from torchrl_devicefix.replaying.steps import OUTSIDE, Value, have_the_same_bits
+from torchrl_devicefix.replaying.writing import Writer
 
-_CONSTANTS = (float, complex, range, np.generic, type(Ellipsis), torch.Size)
-_CONSTANTS += (torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Generator)
-# Methods that take an operator's arguments as they are, and cost half as much to call.
-_METHODS = {"view", "expand", "transpose", "t", "permute", "unsqueeze", "squeeze", "select", "unbind", "detach"}
-_METHODS |= {"mm", "bmm", "add", "sub", "mul", "relu", "tanh", "sigmoid", "exp", "log", "neg", "clone"}
-
-
-class DivergedError(Exception):
-    """The data would have led the call another way."""
+# Plain backward passes before they are replayed too. It takes about as many to win back the time that this costs.
+PASSES_BEFORE_FUSING = 24
+_PARAMETERS = "tensors, tensordicts, backups"
 
 
 class Program:
-    """A recording that can be run. Two with equal ``text`` do the same."""
+    """It starts by running under autograd, which then builds the call's own graph. Two with equal ``text`` agree."""
 
     def __init__(
         self, recorder: Recorder, arguments: Arguments, outcome: Outcome, result: Any, held: Container[Any]
     ) -> None:
-        self._scope: dict[str, Any] = {"DivergedError": DivergedError, "set_grad": torch._C._set_grad_enabled}
-        self._legend: list[str] = []
-        self._held = held
-        self._names = {recorder.value_of(own): f"x{place}" for place, own in enumerate(arguments.tensors)}
         if any(own in held for own in arguments.tensors):
             raise NotReplayableError("is given a tensor that it holds")
-        outputs: set[Value] = set()
-
-        def name_in_outcome(part: Any) -> str:
-            if not isinstance(part, torch.Tensor):
-                return self._global(part) if callable(part) else self._text(part)
-            outputs.add(value := recorder.value_of(part))
-            if value.tensor is not part or value.memory is not OUTSIDE:
-                if vars(part):
-                    raise NotReplayableError("returns a tensor with attributes")
-                self._names.setdefault(value, f"v{len(self._names)}")
-            return self._text(value)
-
-        ending = outcome.code(result, name_in_outcome, held)
-        steps, self._constants = simplified(recorder.steps, outputs)
-        self._grad_mode = torch.is_grad_enabled()
-        lines = [
-            f"[{', '.join(f'x{place}' for place in range(len(arguments.tensors)))}] = tensors",
-            f"[{', '.join(f'd{place}' for place in range(len(arguments.tensordicts)))}] = tensordicts",
-            *self._body(steps, outputs),
-            *ending,
-        ]
-        source = "def replay(tensors, tensordicts, backups):\n" + "".join(f"    {line}\n" for line in lines)
-        self.text = source + "".join(f"# {line}\n" for line in self._legend)
-        exec(compile(source, "<replayed call>", "exec"), self._scope)
-        self._replay = self._scope.pop("replay")  # or the two would be a cycle, and keep weights alive
-        self._streams = [_stream(source) for source in {source for step in steps for source in step.draws}]
-        del self._names, self._held, self._constants
+        self._held, self._steps, self._grad_mode = held, recorder.steps, torch.is_grad_enabled()
+        self._inputs = list(map(recorder.value_of, arguments.tensors))
+        for value in self._inputs:
+            value.tensor = None
+        self._start = f"[{', '.join(f'd{place}' for place in range(len(arguments.tensordicts)))}] = tensordicts"
+        self._outputs: dict[Value, None] = {}
+        self._writer = writer = Writer(held)
+        writer.variables(self._inputs)
+        self._ending = outcome.code(result, lambda part: self._name(recorder, part), held)
+        self._named_first = dict(writer.names)
+        self.use = fusing.Use()
+        tracked = [value for value in self._outputs if value.requires_grad]
+        watching = [f"{writer.refer_to(self.use.watch)}({writer.text(tracked)})"] * bool(tracked and self._grad_mode)
+        body = writer.body(simplified(self._steps, set(self._outputs)), self._outputs, self._grad_mode)
+        self._graphed = self._function([*body, *watching, *self._ending])
+        self._body = body
+        self.text = "\n".join([*body, *self._ending, *writer.legend])
+        self.fused: Callable[..., Any] | None = None
+        self._streams = [_stream(source) for source in {source for step in self._steps for source in step.draws}]
+        if not watching:
+            self._steps = []
 
     def run(self, arguments: Arguments) -> Any:
         """Raises whatever a step raises, or ``DivergedError``, after it has undone what the earlier steps did."""
+        if self._steps and self.use.is_plain and self.use.plain_passes >= PASSES_BEFORE_FUSING:
+            self._fuse(arguments)
+        replay = self.fused if self.fused is not None and self.use.allows_fusing() else self._graphed
+        return self._attempt(replay, arguments)
+
+    def _attempt(self, replay: Callable[..., Any], arguments: Arguments, is_trial: bool = False) -> Any:
         states = [get() for get, _ in self._streams]
         backups: list[tuple[torch.Tensor, torch.Tensor]] = []
+        undo = is_trial
         try:
-            return self._replay(arguments.tensors, arguments.tensordicts, backups)
+            return replay(arguments.tensors, arguments.tensordicts, backups)
         except BaseException as error:
             torch._C._set_grad_enabled(self._grad_mode)
-            if isinstance(error, Exception):
+            undo = isinstance(error, Exception)
+            raise
+        finally:
+            if undo:
                 for (_, put), state in zip(self._streams, states, strict=True):
                     put(state)
                 for target, old in reversed(backups):
                     target.copy_(old)
-            raise
 
-    def _body(self, steps: list[Step], outputs: set[Value]) -> list[str]:
-        last_use = {value: step for step in steps for value in (*step.makes, *step.reads)}
-        made = {value for step in steps for value in step.makes}
-        lines, grad_mode = [], self._grad_mode
-        for step in steps:
-            if step.grad_mode not in (None, grad_mode):
-                lines.append(f"set_grad({(grad_mode := bool(step.grad_mode))})")
-            for value in step.written:
-                if value.memory is OUTSIDE:
-                    lines.append(f"backups.append(((old := {self._text(value)}.data), old.clone()))")
-            lines += self._lines(step)
-            # Memory is freed no later than the call itself would free it.
-            spent = [own for own in dict.fromkeys((*step.reads, *step.makes)) if last_use[own] is step]
-            if spent := [own for own in spent if own in made and own not in outputs]:
-                lines.append(f"del {', '.join(map(self._text, spent))}")
-        return lines + [f"set_grad({self._grad_mode})"] * (grad_mode != self._grad_mode)
+    def _name(self, recorder: Recorder, part: Any) -> str:
+        if not isinstance(part, torch.Tensor):
+            return self._writer.refer_to(part) if callable(part) else self._writer.text(part)
+        value = recorder.value_of(part)
+        if value not in self._inputs and not (value.tensor is part and value.memory is OUTSIDE):
+            if vars(part):
+                raise NotReplayableError("returns a tensor with attributes")
+            value.requires_grad = part.requires_grad
+            self._outputs[value] = None
+            self._writer.variables([value])
+        return self._writer.text(value)
 
-    def _lines(self, step: Step) -> list[str]:
-        passed = [*map(self._text, step.args), *(f"{key}={self._text(own)}" for key, own in step.kwargs.items())]
-        call = f"{self._global(_callable(step))}({', '.join(passed)})"
-        if step.answer is not NO_ANSWER:
-            return [f"if {_differs(call, step.answer, self._text)}: raise DivergedError"]
-        if not step.makes:
-            return [call]
-        for value in step.makes:
-            self._names.setdefault(value, f"v{len(self._names)}")
-        lines = [f"{self._target(step.results)} = {call}"]
-        for value in step.makes if step.has_open_shape else ():
-            lines.append(f"if {self._names[value]}.shape != {value.layout[0]}: raise DivergedError")
-        return lines
+    def _function(self, body: list[str]) -> Callable[..., Any]:
+        start = [f"{self._writer.variables(self._inputs)} = tensors", self._start]
+        return self._writer.function(_PARAMETERS, [*start, *body])
 
-    def _target(self, results: Any) -> str:
-        if isinstance(results, list):
-            return f"[{', '.join(map(self._target, results))}]"
-        return "_" if results is None else self._names[results]
-
-    def _text(self, part: Any) -> str:
-        kind = type(part)
-        if kind is Value:
-            if part not in self._names:
-                if part.tensor is None or (part.tensor not in self._held and part not in self._constants):
-                    raise NotReplayableError("uses a tensor that is neither given to it nor held by its module")
-                self._names[part] = self._global(part.tensor)
-            return self._names[part]
-        if part is None or kind in (bool, int, str) or (kind is float and math.isfinite(part)):
-            return repr(part)
-        if kind in (tuple, list):
-            items = "".join(f"{self._text(item)}, " for item in part)
-            return f"({items})" if kind is tuple else f"[{items}]"
-        if kind is slice:
-            return f"slice{self._text((part.start, part.stop, part.step))}"
-        if isinstance(part, _CONSTANTS):
-            return self._global(part)
-        raise NotReplayableError(f"passes a {kind.__name__} to torch")
-
-    def _global(self, obj: Any) -> str:
-        self._scope[name := f"g{len(self._scope)}"] = obj
-        self._legend.append(f"{name}: {self._description(obj)}")
-        return name
-
-    def _description(self, obj: Any) -> str:
-        if isinstance(obj, torch.Tensor):
-            return f"tensor {id(obj)}" if obj in self._held else f"constant {obj.dtype} {obj.tolist()}"
-        if isinstance(obj, torch.Generator):
-            return f"generator {obj._cdata}"  # type: ignore[attr-defined]
-        holder = getattr(obj, "__self__", None)
-        return f"{getattr(holder, '__name__', '')}.{obj.__name__}" if callable(obj) else repr(obj)
-
-
-def _differs(call: str, answer: Any, text: Callable[[Any], str]) -> str:
-    """0.0 equals -0.0, and NaN nothing, so floats are compared as text."""
-    return f"{call} != {text(answer)}" if "." not in repr(answer) else f"repr({call}) != {repr(answer)!r}"
-
-
-def _callable(step: Step) -> Any:
-    function = step.function
-    if not isinstance(function, torch._ops.OpOverload):
-        return function
-    if function._opname in _METHODS and isinstance(step.args[0], Value):
-        return getattr(torch._C.TensorBase, function._opname)
-    return function._op
+    def _fuse(self, arguments: Arguments) -> None:
+        steps, self._steps = self._steps, []
+        self._writer.names = dict(self._named_first)
+        try:
+            body = fusing.body(self._writer, steps, list(self._outputs), self.use)
+        except NotReplayableError as error:
+            self.use.obstacle = str(error)
+            return
+        outputs = f"return {self._writer.variables(self._outputs)}"
+        graphed, fused = (self._attempt(self._function([*own, outputs]), arguments, True) for own in (self._body, body))
+        if all(map(have_the_same_bits, graphed, fused)):
+            self.fused = self._function([*body, *self._ending])
+        else:
+            self.use.obstacle = "gives other bits below autograd"
 
 
 def _stream(source: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]]:

@@ -18,7 +18,7 @@ from torch._C._functorch import is_functorch_wrapped_tensor
 from torch.overrides import TorchFunctionMode, _get_current_function_mode
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 
-from torchrl_devicefix.replaying.steps import NO_ANSWER, OUTSIDE, Step, Value, found_in, replaced
+from torchrl_devicefix.replaying.steps import NO_ANSWER, OUTSIDE, Step, Value, found_in, layout_of, replaced
 
 MOST_STEPS = 20_000
 _LARGEST_CONSTANT = 1024
@@ -53,8 +53,8 @@ class Recorder:
         self._modes_below = torch._C._len_torch_function_stack()
 
     @contextlib.contextmanager
-    def listening(self) -> Iterator[None]:
-        self._entered = [self._operators.__enter__(), self._calls.__enter__()]
+    def listening(self, to_calls: bool = True) -> Iterator[None]:
+        self._entered = [mode.__enter__() for mode in (self._operators, self._calls)[: 1 + to_calls]]
         try:
             yield
         finally:
@@ -73,7 +73,7 @@ class Recorder:
 
     def value_of(self, tensor: Tensor) -> Value:
         if (known := self._values.get(tensor._cdata)) is None:
-            return self._name(tensor, Value(OUTSIDE, _layout(tensor), tensor))
+            return self._name(tensor, Value(OUTSIDE, layout_of(tensor), tensor))
         return known[0]
 
     def begin(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Callable[[Any], None]:
@@ -149,7 +149,7 @@ class Recorder:
         step.has_open_shape = torch.Tag.dynamic_output_shape in tags
         if type(result) in (bool, int, float, complex):
             step.answer = result
-        step.results = self._results(result, given)
+        step.results = self._results(result, given, step)
         self.steps.append(step)
 
     def _step(self, function: Any, args: Any, kwargs: Any) -> Step:
@@ -159,11 +159,13 @@ class Recorder:
 
     def _argument(self, tensor: Tensor) -> Value:
         value = self.value_of(tensor)
+        value.requires_grad |= tensor.requires_grad
         if value.tensor is tensor and tensor._cdata in self._trainable and not tensor.requires_grad:
             # The call has frozen it for a while. A replay leaves the flag alone, which other threads may read.
             frozen = Value(OUTSIDE, value.layout)
             detach = torch.ops.aten.detach.default
             self.steps.append(Step(Tensor.detach, (value,), {}, frozen, [detach], grad_mode=torch.is_grad_enabled()))
+            value.requires_grad = True
             return frozen
         if value.tensor is tensor and value.memory is OUTSIDE and tensor.requires_grad:
             if tensor._cdata not in self._trainable and not self._depth:
@@ -173,6 +175,7 @@ class Recorder:
     def _merge(self, step: Step, start: int, given: list[Tensor], result: Any) -> None:
         inner, name = self.steps[start:], _name_of(step.function)
         del self.steps[start:]
+        step.inner = inner
         step.operators = [operator for own in inner for operator in own.operators]
         step.draws = [source for own in inner for source in own.draws]
         step.has_open_shape = any(own.has_open_shape or own.answer is not NO_ANSWER for own in inner)
@@ -187,7 +190,7 @@ class Recorder:
         if results:
             if not inner and any(all(own is not other for other in given) for own in results):
                 self.refuse(f"uses Tensor.{name}")
-            step.results = self._results(result, given, made)
+            step.results = self._results(result, given, step, made)
         elif name in _READING:
             step.answer = result
         elif name in _SETTLED and not inner:
@@ -219,16 +222,21 @@ class Recorder:
         elif tensor.numel() > _LARGEST_BACKUP:
             self.refuse(f"changes a tensor of more than {_LARGEST_BACKUP:,} elements in place")
 
-    def _results(self, result: Any, given: list[Tensor], made: Any = ()) -> Any:
+    def _results(self, result: Any, given: list[Tensor], step: Step, made: Any = ()) -> Any:
         if isinstance(result, tuple | list):
-            return [self._results(part, given, made) for part in result]
+            return [self._results(part, given, step, made) for part in result]
         if not isinstance(result, Tensor) or any(result is own for own in given):
             return None
         if type(result) is not Tensor or result.layout != torch.strided or result.is_nested:
             return self.refuse("makes a tensor that is not plain and dense")
         bases = (self.value_of(own).memory for own in given if torch._C._is_alias_of(result, own))
-        value = Value(next(bases, None) or object(), _layout(result))
-        if value.memory is not OUTSIDE and result.numel() <= _LARGEST_CONSTANT and not result.requires_grad:
+        memory = next(bases, None) or object()
+        value = self._values.get(result._cdata, [None])[0]
+        # What torch.tensor makes comes from nowhere, and looks like a tensor from outside.
+        if value not in made or (value.memory is OUTSIDE and memory is not OUTSIDE):
+            value = Value(memory, layout_of(result))
+        value.requires_grad = result.requires_grad
+        if result.numel() <= _LARGEST_CONSTANT and all(map(_may_be_constant, step.reads)) and not value.requires_grad:
             value.tensor = result
         return self._name(result, value)
 
@@ -280,6 +288,10 @@ def _unseen() -> Iterator[None]:
         sys.setprofile(watcher)
 
 
+def _may_be_constant(value: Value) -> bool:
+    return value.tensor is not None and value.memory is not OUTSIDE
+
+
 @functools.cache
 def _written_arguments(operator: Any) -> list[str]:
     """Unlike the schema, this knows that batch normalisation writes its statistics."""
@@ -296,5 +308,3 @@ def _name_of(function: Any) -> str:
     return name
 
 
-def _layout(tensor: Tensor) -> tuple[Any, ...]:
-    return tuple(tensor.shape), tensor.stride(), tensor.storage_offset(), tensor.dtype, tensor.device

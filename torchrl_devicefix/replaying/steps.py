@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,13 +13,48 @@ OUTSIDE = object()
 NO_ANSWER: Any = object()
 
 
+class Layout(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+    dtype: torch.dtype
+    device: torch.device
+
+    @property
+    def extent(self) -> int:
+        return 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True) if size)
+
+    @property
+    def bytes(self) -> int:
+        return self.extent * self.dtype.itemsize
+
+    def zeros(self) -> torch.Tensor:
+        return torch.zeros(self.extent, dtype=self.dtype, device=self.device).as_strided(self.shape, self.strides)
+
+
+def layout_of(tensor: torch.Tensor) -> Layout:
+    return Layout(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()), tensor.dtype, tensor.device)
+
+
+def have_the_same_bits(a: torch.Tensor | None, b: torch.Tensor | None) -> bool:
+    if a is None or b is None:
+        return a is b
+    if (a.shape, a.stride(), a.dtype, a.requires_grad) != (b.shape, b.stride(), b.dtype, b.requires_grad):
+        return False
+    return torch.equal(*(torch.cat([own.detach().flatten()]).view(torch.uint8) for own in (a, b)))
+
+
 @dataclasses.dataclass(eq=False)
 class Value:
-    """Stands for a tensor. Only those from outside the call and small constants are kept alive, in ``tensor``."""
+    """Stands for a tensor. Only those from outside the call and small constants are kept alive, in ``tensor``.
+
+    ``requires_grad`` is known once the tensor has been used, since autograd sets it after an operator has returned.
+    """
 
     memory: object
-    layout: tuple[Any, ...]
+    layout: Layout
     tensor: torch.Tensor | None = None
+    requires_grad: bool = False
 
 
 @dataclasses.dataclass(eq=False)
@@ -29,6 +64,7 @@ class Step:
     Attributes:
         results: A ``Value``, or a list of them with ``None`` for whatever is not a new tensor.
         operators: The operators that the call came to.
+        inner: The steps that it came to, unless it is an operator itself.
         written: The arguments that it changes in place.
         grad_mode: Whether gradients were on. ``None`` if no argument requires one.
         answer: What a call that reads data gave. The code has branched on it, so a replay must get the same.
@@ -41,6 +77,7 @@ class Step:
     kwargs: dict[str, Any]
     results: Any = None
     operators: list[Any] = dataclasses.field(default_factory=list)
+    inner: list[Step] | None = None
     written: list[Value] = dataclasses.field(default_factory=list)
     grad_mode: bool | None = None
     answer: Any = NO_ANSWER
