@@ -34,7 +34,7 @@ def map_functions(value: Any, convert: Callable[[FunctionType], object]) -> Any:
     return dict(zip(value, items, strict=True)) if isinstance(value, dict) else type(value)(items)
 
 
-def _variables(function: FunctionType) -> dict[str, Any]:
+def variables_of(function: FunctionType) -> dict[str, Any]:
     variables = {}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         try:
@@ -51,7 +51,7 @@ def copy_closure(function: FunctionType, own: set[int], memo: dict[int, Any]) ->
     memo[id(function)] = function
     changed = {}
     new: object
-    for name, value in _variables(function).items():
+    for name, value in variables_of(function).items():
         if isinstance(value, FunctionType):
             new = copy_closure(value, own, memo) if is_local_function(value) else value
         else:
@@ -73,7 +73,7 @@ def copy_closure(function: FunctionType, own: set[int], memo: dict[int, Any]) ->
 
 def vmap_recipe(function: FunctionType) -> Callable[[], object] | None:
     """The call of torchrl's ``_vmap_func`` that made the function, if one did."""
-    outer = _variables(function)
+    outer = variables_of(function)
     inner = outer.get("func")
     if not isinstance(inner, FunctionType) or not inner.__qualname__.startswith("_vmap_func.<locals>"):
         return None
@@ -84,5 +84,5 @@ def vmap_recipe(function: FunctionType) -> Callable[[], object] | None:
         options = {name: outer[name] for name in sorted(_VMAP_OPTIONS)}
     else:
         return None
-    called = _variables(inner)
+    called = variables_of(inner)
     return functools.partial(utils._vmap_func, called["module"], func=called["func"], pseudo_vmap=looped, **options)

@@ -25,9 +25,10 @@ FIX = Fix(
 )
 # The modules that have a name of their own for _vmap_func.
 _MAPPING = ["cql", "crossq", "deprecated", "fql", "iql", "redq", "sac", "td3", "td3_bc", "transitive_q", "utils"]
+MAPPING_MODULES = [importlib.import_module(f"{stock.__name__}.{name}") for name in _MAPPING]
 
 
-@fix_function(FIX, "_vmap_func", *(importlib.import_module(f"{stock.__name__}.{name}") for name in _MAPPING))
+@fix_function(FIX, "_vmap_func", *MAPPING_MODULES)
 def _map_over_members(upstream: Upstream, module: Any, *args: Any, **kwargs: Any) -> Any:
     in_dims = args[0] if args else kwargs.get("in_dims", 0)
     maps_data = not isinstance(in_dims, tuple) or in_dims[0] is not None

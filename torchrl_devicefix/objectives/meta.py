@@ -90,6 +90,8 @@ class LivesOnMeta(stock.LossModule):
 
 def _refuse_real_data(loss: nn.Module, *inputs: Any) -> None:
     """Some kernels take meta weights with real data and return garbage. A meta batch, to infer shapes, is fine."""
+    if _has_real_weight(loss):
+        return
     weights = nn.Module.parameters(loss)
     first = next(weights, None)
     if first is None:
@@ -99,6 +101,15 @@ def _refuse_real_data(loss: nn.Module, *inputs: Any) -> None:
     leaves = (value.values(True, True) if is_tensor_collection(value) else [value] for value in inputs)
     if any(isinstance(leaf, torch.Tensor) and not leaf.is_meta for leaf in itertools.chain.from_iterable(leaves)):
         raise _on_meta_error(loss)
+
+
+def _has_real_weight(module: Any) -> bool:
+    """A quick look at the first few, since every call of a loss asks."""
+    if module is None:
+        return False
+    for weight in module._parameters.values():
+        return weight is not None and not weight.is_meta
+    return any(map(_has_real_weight, module._modules.values()))
 
 
 def _meta_keys(loss: nn.Module) -> list[str]:

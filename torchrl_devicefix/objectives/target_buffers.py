@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from typing import Any
 
 import torch
@@ -23,8 +24,10 @@ FIX = Fix(
 )
 # On the updater, where compiled code can read them: all that this fix carries, and the normalisers' part of it.
 CARRIED, _STATISTICS = "_buffer_keys", "_statistics_keys"
-_FEW = 16  # values that Python compares sooner than an operator is dispatched
+_FEW = 64
+_REQUIRES_GRAD = operator.attrgetter("requires_grad")
 _SOFT_STEP = StandIn(FIX, stock.SoftUpdate, "_step", wraps=("step",))
+_HARD_STEP = StandIn(FIX, stock.HardUpdate, "_step", wraps=("step",))
 
 
 class CarriesBuffers(stock.TargetNetUpdater):
@@ -35,7 +38,10 @@ class CarriesBuffers(stock.TargetNetUpdater):
 
     @fix(FIX)
     def step(self: Any, upstream: Upstream) -> None:
-        is_plain = isinstance(self, stock.SoftUpdate) and type(self.eps) is float and _SOFT_STEP.holds(self)
+        if isinstance(self, stock.HardUpdate):
+            is_plain = _HARD_STEP.holds(self) and not self._copy_due
+        else:
+            is_plain = isinstance(self, stock.SoftUpdate) and type(self.eps) is float and _SOFT_STEP.holds(self)
         if is_plain and self.initialized and (columns := recall(self, FIX.name)) and _step_at_once(self, *columns):
             return
         upstream()
@@ -67,7 +73,7 @@ def _note_keys(updater: Any) -> None:
 
 
 def _columns(updater: Any) -> tuple[Any, ...]:
-    """The sources and targets to mix, those to copy, and the keys that need a look at their values."""
+    """The sources and targets to mix, those to copy, and those that need a look at their values, by key."""
     mixed: tuple[list[torch.Tensor], list[torch.Tensor]] = [], []
     copied: tuple[list[torch.Tensor], list[torch.Tensor]] = [], []
     weights, statistics = selected_keys(updater), set(getattr(updater, _STATISTICS))
@@ -76,20 +82,23 @@ def _columns(updater: Any) -> tuple[Any, ...]:
         sources, targets = copied if key in statistics and not source.is_floating_point() else mixed
         sources.append(source)
         targets.append(target)
-    return *mixed, *copied, [key for key in getattr(updater, CARRIED) if key not in statistics]
+    others = (key for key in getattr(updater, CARRIED) if key not in statistics)
+    return *mixed, *copied, {key: tensors_at(updater.loss_module, *key) for key in others}
 
 
 def _step_at_once(
-    updater: Any, sources: list[Any], targets: list[Any], counters: list[Any], copies: list[Any], others: list[Key]
+    updater: Any, sources: list[Any], targets: list[Any], counters: list[Any], copies: list[Any], others: dict[Key, Any]
 ) -> bool:
     """False if upstream has an error to raise."""
-    if any(target.requires_grad for target in targets):
+    if any(map(_REQUIRES_GRAD, targets)):
         return False
+    if isinstance(updater, stock.HardUpdate):  # between two copies
+        return True
     with torch.no_grad():  # through .data, as a backward pass that is still to come may have saved a target
         torch._foreach_lerp_([target.data for target in targets], sources, 1 - updater.eps)
         if counters:
             torch._foreach_copy_([copy.data for copy in copies], counters)
-    _carry_each(updater, others)
+    _carry_each(updater, [key for key, pair in others.items() if not _is_small_constant(*pair)])
     return True
 
 
@@ -123,9 +132,14 @@ def _carry(updater: Any, name: str, key: tuple[str, ...]) -> None:
 
 def _is_plainly_constant(source: torch.Tensor, target: torch.Tensor) -> bool:
     """Saves mixing a large mask. Elsewhere than on the host, asking would cost more: a wait, or a graph break."""
-    if not source.is_cpu or torch.compiler.is_compiling():
+    return source.is_cpu and not torch.compiler.is_compiling() and torch.equal(source, target)
+
+
+def _is_small_constant(source: torch.Tensor, target: torch.Tensor) -> bool:
+    """Such as the bounds of actions. Python compares them without an operator."""
+    if type(source) is not torch.Tensor or not source.is_cpu or source.layout != torch.strided or source.numel() > _FEW:
         return False
-    return source.tolist() == target.tolist() if source.numel() <= _FEW else torch.equal(source, target)
+    return source.dtype == target.dtype and source.shape == target.shape and source.tolist() == target.tolist()
 
 
 def _mixed(updater: Any, source: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
