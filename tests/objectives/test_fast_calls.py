@@ -38,7 +38,7 @@ def one_call(name):
 
 
 @pytest.mark.fixes("losses.fast_swap")
-@pytest.mark.parametrize("name", ["SACLoss", "DDPGLoss"])
+@pytest.mark.parametrize("name", ["SACLoss", "SACLoss/v1"])
 def test_a_swap_takes_one_walk(name):
     assert not {"_swap_into_module", "_replaced_entries"} & functions_run_by(one_call(name))
 

@@ -29,7 +29,7 @@ def gathered(rows: Any, index: Any, length: int) -> Any:
 
 
 def _is_within(index: Tensor, length: int) -> bool:
-    values = index.tolist() if index.numel() <= _MOST_LISTED else [own.tolist() for own in index.aminmax()]
+    values: Any = index.tolist() if index.numel() <= _MOST_LISTED else [own.tolist() for own in index.aminmax()]
     return bool(values) and min(values) >= 0 and max(values) < length
 
 

@@ -37,4 +37,4 @@ def _applied(apply: Any, function: Any, upstream: Upstream, value: torch.Tensor)
         return upstream(value)
     if getattr(apply, "__self__", None) is not function:  # it has been patched
         return upstream(value)
-    return super(torch.autograd.Function, function).apply(unwrap_if_dead(value))
+    return super(torch.autograd.Function, function).apply(unwrap_if_dead(value))  # type: ignore[misc]

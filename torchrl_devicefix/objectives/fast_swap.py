@@ -62,7 +62,8 @@ def _plan(params: Any, module: Any, preserves: bool, done: _Exchanges, met: set[
     if id(module) in met or TensorDictBase in type(module).__mro__:
         return None
     met.add(id(module))
-    attributes, entries, held = vars(module), params._tensordict, {}
+    held: dict[str, Any] = {}
+    attributes, entries = vars(module), params._tensordict
     weights, buffers, children = attributes["_parameters"], attributes["_buffers"], attributes["_modules"]
     for name, new in entries.items():
         kind = type(new)
