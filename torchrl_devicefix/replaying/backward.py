@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Sequence
@@ -13,8 +14,8 @@ from torch import Tensor
 from torchrl_devicefix.replaying import surroundings
 from torchrl_devicefix.replaying.purity import NotReplayableError
 from torchrl_devicefix.replaying.recorder import Recorder
-from torchrl_devicefix.replaying.simplifying import simplified
-from torchrl_devicefix.replaying.steps import NO_ANSWER, Step, Value, found_in, have_the_same_bits, layout_of, replaced
+from torchrl_devicefix.replaying.steps import NO_ANSWER, OUTSIDE, Step, Value, found_in, have_the_same_bits, layout_of, replaced
+from torchrl_devicefix.replaying.tuning import tuned
 from torchrl_devicefix.replaying.writing import Writer
 
 if TYPE_CHECKING:
@@ -108,7 +109,10 @@ class Stretch:
         """Go backward through the graph that the call would have built, which is given the tensors that it saved."""
         create_graph, used, slots = torch.is_grad_enabled(), [], itertools.count()
         if record:  # two places may hold one tensor now, and not the next time
-            grads, ctx.saved[: len(self.saved)] = replaced((grads, ctx.saved[: len(self.saved)]), Tensor, Tensor.detach)
+            grads, distinct = replaced(grads, Tensor, Tensor.detach), {}
+            for slot, value in enumerate(self.saved):
+                if ctx.saved[slot] is not None:
+                    ctx.saved[slot] = distinct.setdefault(value, ctx.saved[slot].detach())
         real = dict(zip(self.edges, ctx.inputs, strict=True)) if create_graph else None
         graph = self._graph(real, lambda _: next(slots), functools.partial(self._unpack, ctx, used))
         found: list[Any] = [None] * len(graph.edges)
@@ -128,31 +132,27 @@ class Stretch:
         expected = run()
         watchers = [place for place, slot in enumerate(self.watched) if slot in used]
         spent = [*set(used), *(len(self.saved) + place for place in watchers)]
-        replay = self._recorded(run, grads, ctx.saved, expected) if record else _unrecorded
+        replay = self._recorded(run, grads, ctx.saved, used, expected) if record else _unrecorded
         return expected, _Pass(replay, spent, sum(1 << slot for slot in set(used)), watchers)
 
-    def _recorded(self, run: Callable[[], Any], grads: Any, saved: list[Any], expected: Any) -> Callable[..., Any]:
+    def _recorded(self, run: Callable[[], Any], grads: Any, saved: list[Any], used: list[int], expected: Any) -> Callable[..., Any]:
         """The pass as a function, if that gives the same bits."""
         given = list(found_in((grads, saved), Tensor))
         recorder, writer = Recorder(given), Writer()
         with recorder.listening(to_calls=False):
             found = replaced(run(), Tensor, recorder.value_of)
-        if recorder.refusal or any(s.answer is not NO_ANSWER or s.has_open_shape or s.draws for s in recorder.steps):
+        if recorder.refusal or not all(map(_only_computes, recorder.steps)):
             return _unrecorded
-        lines = []
-        for name, tensors in (("grads", grads), ("saved", saved[: len(self.saved)])):
-            read = {value for step in recorder.steps for value in step.reads} | set(found_in(found, Value))
-            for place, tensor in enumerate(tensors):
-                if tensor is not None and (value := recorder.value_of(tensor)) in read and value not in writer.names:
-                    lines.append(f"{writer.variables([value])[1:-1]} = {name}[{place}]")
+        steps = [dataclasses.replace(step, grad_mode=None) for step in recorder.steps]
+        steps, found = tuned(steps, set(), found, set(found_in(found, Value)))
+        places = [(grad, f"grads[{place}]") for place, grad in enumerate(grads) if grad is not None]
+        places += [(saved[slot], f"saved[{slot}]") for slot in used]
+        writer.names = {recorder.value_of(tensor): name for tensor, name in places}
         try:
-            outputs = set(found_in(found, Value))
-            for step in recorder.steps:
-                step.grad_mode = None
-            lines += [*writer.body(simplified(recorder.steps, outputs), outputs, False), f"return {writer.text(found)}"]
+            lines = [*writer.body(steps, set(found_in(found, Value)), False), f"return {writer.text(found)}"]
         except NotReplayableError:
             return _unrecorded
-        replay = writer.function("grads, saved, backups=None", lines)
+        replay = writer.function("grads, saved", lines)
         with torch._C._AutoDispatchBelowADInplaceOrView():
             return replay if all(map(have_the_same_bits, replay(grads, saved), expected)) else _unrecorded
 
@@ -203,6 +203,11 @@ class Node(torch.autograd.Function):
 
 def _unrecorded(*args: Any) -> None:
     """Marks a pass that has to go through the graph."""
+
+
+def _only_computes(step: Step) -> bool:
+    writes_outside = any(value.memory is OUTSIDE for value in step.written)
+    return step.answer is NO_ANSWER and not (step.has_open_shape or step.draws or writes_outside)
 
 
 def _edges(inputs: list[Tensor], outputs: list[Tensor]) -> list[tuple[Any, int, int]]:

@@ -15,9 +15,10 @@ import torch
 
 from torchrl_devicefix.replaying.backward import Node, Stretch
 from torchrl_devicefix.replaying.purity import NotReplayableError
-from torchrl_devicefix.replaying.simplifying import is_view, needed, simplified
+from torchrl_devicefix.replaying.simplifying import is_view, needed
 from torchrl_devicefix.replaying.steps import OUTSIDE, Step, Value, found_in
-from torchrl_devicefix.replaying.writing import Writer
+from torchrl_devicefix.replaying.tuning import tuned
+from torchrl_devicefix.replaying.writing import BINDINGS, Writer
 
 # A node frees what it has saved all at once, and larger calls spend their time on arithmetic.
 MOST_SAVED_BYTES = 32 << 20
@@ -78,21 +79,20 @@ def body(writer: Writer, recorded: list[Step], outputs: list[Value], use: Use) -
     for stretch in stretches:
         bases = [_base(own, made) if own.memory is OUTSIDE else by_memory.get(id(own.memory)) for own in stretch.saved]
         stretch.watched = [place for place, base in enumerate(bases) if base is not None]
-        handed_on.append((stretch.outputs, [*stretch.saved, *filter(None, bases)]))
-    # A last step stands for the nodes, so that their arguments follow the simplifications.
-    private = {value for stretch in stretches for value in stretch.outputs}
-    *lowered, last = simplified([*lowered, Step(Node.apply, (handed_on,), {}, has_open_shape=True)], {*outputs, *private})
+        handed_on.append([*stretch.saved, *filter(None, bases)])
+    results = {*outputs, *(value for stretch in stretches for value in stretch.outputs)}
+    lowered, handed_on = tuned(lowered, results, handed_on, set())
     writes_outside = any(value.memory is OUTSIDE for step in lowered for value in step.written)
     # The second of these would not count the writes.
     below = torch._C._AutoDispatchBelowAutograd if writes_outside else torch._C._AutoDispatchBelowADInplaceOrView
-    kept = {*outputs, *last.reads}
+    kept = {*results, *found_in(handed_on, Value)}
     lines = _lasting_views(writer, lowered) + writer.body(lowered, kept, False)
     lines = ["set_grad(False)", f"with {writer.refer_to(below)}():", *(f"    {line}" for line in lines), "set_grad(True)"]
     tracked: dict[Value, str] = {}
-    for stretch, (results, saved_values) in zip(stretches, last.args[0], strict=True):
+    for stretch, saved_values in zip(stretches, handed_on, strict=True):
         edges = [tracked.get(value) or writer.text(value) for value in stretch.edges]
         tracked.update({value: f"{writer.text(value)}_" for value in stretch.outputs})
-        parcel = f"({writer.refer_to(stretch)}, {writer.text(results)}, {writer.text(saved_values)})"
+        parcel = f"({writer.refer_to(stretch)}, {writer.text(stretch.outputs)}, {writer.text(saved_values)})"
         names = ", ".join(tracked[value] for value in stretch.outputs)
         lines.append(f"[{names}] = {writer.refer_to(super(torch.autograd.Function, Node).apply)}({parcel}, {', '.join(edges)})")
     return lines + [f"{writer.text(value)} = {tracked[value]}" for value in outputs if value in tracked]
@@ -115,12 +115,14 @@ def _lowered(steps: list[Step]) -> Iterator[Step]:
     """Below autograd no result requires a gradient, so a call that could notice this gives way to its operators."""
     for step in steps:
         notices = step.grad_mode or any(value.requires_grad and value.tensor is None for value in step.reads)
-        if not notices or step.inner is None or step.function.__name__ == "__get__" or not step.makes + step.written:
-            yield dataclasses.replace(step, grad_mode=False if _detaches_a_weight(step) else None)
-        elif step.has_open_shape or not {own for part in step.inner for own in part.makes}.issuperset(step.makes):
+        inner = step.inner if step.function.__name__ != "__get__" and step.makes + step.written else None
+        comes_apart = not step.has_open_shape and {own for part in inner or () for own in part.makes} >= {*step.makes}
+        if inner and comes_apart and (notices or all(own._opname in BINDINGS for own in step.operators)):
+            yield from _lowered(inner)
+        elif inner and notices:
             raise NotReplayableError(f"cannot take {step.function.__name__} apart")
         else:
-            yield from _lowered(step.inner)
+            yield dataclasses.replace(step, grad_mode=False if _detaches_a_weight(step) else None)
 
 
 def _detaches_a_weight(step: Step) -> bool:

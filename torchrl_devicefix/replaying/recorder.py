@@ -162,7 +162,7 @@ class Recorder:
         value.requires_grad |= tensor.requires_grad
         if value.tensor is tensor and tensor._cdata in self._trainable and not tensor.requires_grad:
             # The call has frozen it for a while. A replay leaves the flag alone, which other threads may read.
-            frozen = Value(OUTSIDE, value.layout)
+            frozen = Value(OUTSIDE, value.layout, is_alias=True)
             detach = torch.ops.aten.detach.default
             self.steps.append(Step(Tensor.detach, (value,), {}, frozen, [detach], grad_mode=torch.is_grad_enabled()))
             value.requires_grad = True
@@ -230,11 +230,11 @@ class Recorder:
         if type(result) is not Tensor or result.layout != torch.strided or result.is_nested:
             return self.refuse("makes a tensor that is not plain and dense")
         bases = (self.value_of(own).memory for own in given if torch._C._is_alias_of(result, own))
-        memory = next(bases, None) or object()
+        shared = next(bases, None)
         value = self._values.get(result._cdata, [None])[0]
         # What torch.tensor makes comes from nowhere, and looks like a tensor from outside.
-        if value not in made or (value.memory is OUTSIDE and memory is not OUTSIDE):
-            value = Value(memory, layout_of(result))
+        if value not in made or (value.memory is OUTSIDE and shared is None):
+            value = Value(shared or object(), layout_of(result), is_alias=shared is not None)
         value.requires_grad = result.requires_grad
         if result.numel() <= _LARGEST_CONSTANT and all(map(_may_be_constant, step.reads)) and not value.requires_grad:
             value.tensor = result

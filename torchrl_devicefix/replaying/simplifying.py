@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -21,13 +22,13 @@ _ARITHMETIC: dict[str, Any] = {name: getattr(torch._C.TensorBase, name) for name
 _ARITHMETIC |= {"__rsub__": _ARITHMETIC["sub"], "rsub": _ARITHMETIC["sub"]}
 
 
-def simplified(steps: list[Step], outputs: set[Value]) -> list[Step]:
+def simplified(steps: list[Step], outputs: set[Value], also_private: Iterable[Value] = ()) -> list[Step]:
     """The given steps stay as they are. A value that no step makes any more is the same in every replay."""
     written = {id(value.memory) for step in steps for value in step.written} - {id(OUTSIDE)}
     steps = _without_idle_views(needed(steps, outputs), outputs, written)
     # A result that the caller gets, or that is written to, must have memory of its own.
-    private = written | {id(value.memory) for value in outputs}
-    steps = needed(_without_repeats(_without_constants(steps, private), private), outputs)
+    private = written | {id(value.memory) for value in (*outputs, *also_private)}
+    steps = needed(_without_repeats(_without_constants(steps, private), private, written), outputs)
     return list(map(_with_wrapped_number, steps))
 
 
@@ -38,6 +39,11 @@ def needed(steps: list[Step], outputs: set[Value]) -> list[Step]:
             live.update(step.reads)
             kept.append(step)
     return kept[::-1]
+
+
+def operator_name(step: Step) -> str:
+    """Of torch's function or method, or of the operator without its overload."""
+    return step.function.__name__.partition(".")[0]
 
 
 def is_view(step: Step) -> bool:
@@ -66,7 +72,7 @@ def _without_idle_views(steps: list[Step], outputs: set[Value], written: set[int
     same: dict[Value, Value] = {}
     bases: dict[Value, list[Value]] = {}  # of the views that autograd does not follow
     kept = []
-    for place, step in enumerate(_substituted(own, same) for own in steps):
+    for place, step in enumerate(substituted(own, same) for own in steps):
         view, base = step.results, None
         if isinstance(view, Value) and is_view(step) and id(view.memory) not in written:
             if step.grad_mode is None:
@@ -102,16 +108,18 @@ def _without_constants(steps: list[Step], private: set[int]) -> list[Step]:
     return kept
 
 
-def _without_repeats(steps: list[Step], private: set[int]) -> list[Step]:
+def _without_repeats(steps: list[Step], private: set[int], written: set[int]) -> list[Step]:
     known: dict[Any, Value] = {}
+    read: set[int] = set()
     same: dict[Value, Value] = {}
     kept = []
-    for step in (_substituted(own, same) for own in steps):
-        if step.written:
+    for step in (substituted(own, same) for own in steps):
+        if any(value.memory is OUTSIDE or id(value.memory) in read for value in step.written):
             known.clear()
         is_shareable = isinstance(step.results, Value) and id(step.results.memory) not in private
         if is_shareable and not step.grad_mode and _is_total(step):
             call = step.function, step.grad_mode, repr(replaced((step.args, step.kwargs), Value, lambda own: {id(own)}))
+            read.update(written.intersection(id(value.memory) for value in step.reads))
             if known.setdefault(call, step.results) is not step.results:
                 same[step.results] = known[call]
                 continue
@@ -121,7 +129,7 @@ def _without_repeats(steps: list[Step], private: set[int]) -> list[Step]:
 
 def _with_wrapped_number(step: Step) -> Step:
     """torch makes a number a float64 tensor and casts that at each call, which takes longer than the arithmetic."""
-    name = step.function.__name__.partition(".")[0]
+    name = operator_name(step)
     if name not in _ARITHMETIC or step.kwargs or len(step.args) != 2 or not isinstance(step.results, Value):
         return step
     tensor, number = step.args
@@ -135,6 +143,6 @@ def _with_wrapped_number(step: Step) -> Step:
     return dataclasses.replace(step, function=_ARITHMETIC[name], args=args)
 
 
-def _substituted(step: Step, same: dict[Value, Value]) -> Step:
+def substituted(step: Step, same: dict[Value, Value]) -> Step:
     parts = replaced((step.args, step.kwargs, step.written), Value, lambda value: same.get(value, value))
     return dataclasses.replace(step, args=parts[0], kwargs=parts[1], written=parts[2])

@@ -55,6 +55,7 @@ class Value:
     layout: Layout
     tensor: torch.Tensor | None = None
     requires_grad: bool = False
+    is_alias: bool = False
 
 
 @dataclasses.dataclass(eq=False)
