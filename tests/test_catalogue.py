@@ -21,7 +21,8 @@ PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 GENERATE = SimpleNamespace(**runpy.run_path(str(ROOT / "tools" / "generate.py")))
-SHARED = ("swap", "devices", "workers", "state", "simulation", "evaluation")  # each may use those before it
+# Each may use those before it.
+SHARED = ("swap", "devices", "workers", "state", "simulation", "evaluation", "envs.stepping")
 
 
 def upstream_of(cls):
