@@ -122,9 +122,11 @@ def watching(simulations: Iterable[Watched], event: Event) -> Iterator[None]:
 
 
 def stepping(env: Any, step: Callable[..., _R], *arguments: Any) -> _R:
-    """Call ``step`` of an env that has ``_simulation()``."""
+    """Call ``step``, and tell the env's watch. An env has none while the fix that adds ``_simulation()`` is off."""
     watch = env.__dict__.get(SET_UP)
     if watch is None or not (watch.has_stepped or watch.is_within_a_call):
+        if not hasattr(type(env), "_simulation"):
+            return step(*arguments)
         (simulation := env._simulation()).note_step()
         watch = simulation.watch
     try:

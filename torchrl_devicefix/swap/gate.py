@@ -26,6 +26,7 @@ class StandIn:
         target: The upstream class or module.
         names: Methods that nobody may have replaced: no subclass, no instance and no patch.
         wraps: Methods that the fast path itself overrides. A subclass may extend those, and reaches it by ``super()``.
+        also: Stand-ins for other classes that the fast path bypasses too. Their targets must be as reviewed.
         unless: Says why an object needs upstream's code all the same, or returns ``None``.
         is_reviewed: For a library that is imported after the fix is installed, and may be patched by then. It says
             whether what a class or module has under a name is the target's reviewed code. The fix is never skipped.
@@ -37,6 +38,7 @@ class StandIn:
         target: type | ModuleType,
         *names: str,
         wraps: tuple[str, ...] = (),
+        also: tuple[StandIn, ...] = (),
         unless: Callable[[Any], str | None] | None = None,
         is_reviewed: Callable[[Any, Any, str], bool] | None = None,
     ) -> None:
@@ -46,7 +48,7 @@ class StandIn:
 
         self.target, self.names = target, (*names, *wraps)
         self._fix, self._bypassed, self._unless = name_of(fix), frozenset(names), unless
-        self.is_reviewed = is_reviewed
+        self._also, self.is_reviewed = also, is_reviewed
         self._is_compiling, self._torchrl = is_compiling, _utils
         self._expected = {name: stock_attribute(target, name) for name in self.names}
         self.verdicts: dict[Any, tuple[list[tuple[Any, Any, Any]], list[str]]] = {}
@@ -58,11 +60,15 @@ class StandIn:
             return False
         if self._torchrl._PROFILING_ENABLED:
             return self.decline("torchrl's profiler is timing its own calls")
-        if obj is not self.target and not self._bypassed.isdisjoint(obj.__dict__):
+        if obj is self.target:
+            holder = obj
+        elif obj.__dict__.keys().isdisjoint(self._bypassed):  # this way round, it walks the shorter of the two
+            holder = type(obj)
+        else:
             return self.decline(f"a {type(obj).__name__} has its own {min(self._bypassed & obj.__dict__.keys())}")
-        holder = obj if obj is self.target else type(obj)
         if names := self.replaced(holder):
-            return self.decline(f"{holder.__name__}.{names[0]} is overridden or patched")
+            label = names[0] if "." in names[0] else f"{holder.__name__}.{names[0]}"
+            return self.decline(f"{label} is overridden or patched")
         reason = self._unless and self._unless(obj)
         return self.decline(reason) if reason else True
 
@@ -74,7 +80,7 @@ class StandIn:
         return False
 
     def replaced(self, holder: Any) -> list[str]:
-        """The names that the class or module ``holder`` resolves to other code."""
+        """The names that the class or module ``holder`` resolves to other code. Those of ``also`` have a dot."""
         if known := self.verdicts.get(holder):
             for read, view, seen in known[0]:
                 if read(view) != seen:
@@ -95,8 +101,12 @@ class StandIn:
                     break
             if not (self.is_reviewed(self.target, holder, name) if self.is_reviewed else found is expected):
                 names.append(name)
-        reads = [(attrgetter(*watched), _view(order, index)) for index, watched in views.items()]
-        self.verdicts[holder] = ([(read, view, read(view)) for read, view in reads], names)
+        readers = [(attrgetter(*watched), _view(order, index)) for index, watched in views.items()]
+        reads = [(read, view, read(view)) for read, view in readers]
+        for other in self._also:
+            names += [f"{other.target.__name__}.{name}" for name in other.replaced(other.target)]
+            reads += other.verdicts[other.target][0]
+        self.verdicts[holder] = (reads, names)
         return names
 
 

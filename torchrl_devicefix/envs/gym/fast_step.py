@@ -1,53 +1,208 @@
-"""A step finds its specs directly, and does not reshape or complete outputs that have their shapes already."""
+"""Gymnasium's adapter to the fast step. Envs, wrappers and info readers are called as upstream calls them."""
 
 from __future__ import annotations
 
+import warnings
+from itertools import compress
+from operator import attrgetter
 from typing import Any
 
-from tensordict import TensorDict, TensorDictBase
-from torchrl.data import Composite
+import numpy as np
+import torch
+from tensordict import TensorDict
+from torch import Tensor, from_numpy
+from torch.utils import _device
+from torchrl.data import Categorical, OneHot, TensorSpec, tensor_specs
+from torchrl.envs import GymLikeEnv
 from torchrl.envs.libs import gym as stock
 
-from torchrl_devicefix.swap import Fix, StandIn, Upstream, fix
+from torchrl_devicefix.envs.stepping.adapter import Adapter
+from torchrl_devicefix.envs.stepping.output_pool import SpareOutcomes
+from torchrl_devicefix.envs.stepping.stepper import ARRAY_SPECS, FLAGS, NUMPY_DTYPES, DirectStepper, Step
+from torchrl_devicefix.envs.stepping.transitions import assembled
+from torchrl_devicefix.swap import Fix, StandIn, shared
+from torchrl_devicefix.swap.overrides import stock_attribute
 
 FIX = Fix(
     "gym.fast_step",
-    "Each step searches for the specs of its action, its reward and its flags, to check shapes that are right.",
-    remedy="It finds them directly and keeps their shapes until the specs change, with the same results.",
+    "A step of a Gymnasium env costs several times the simulator's, and uploads each entry by itself.",
+    remedy="It skips the generic checks and uploads once, with the same results.",
     after="torchrl.envs.libs.gym",
 )
-_SHAPES = "shapes of the reward and the flags"  # in the cache that torchrl empties when a spec changes
-_CHECKS = StandIn(FIX, stock.GymWrapper, "_complete_done", wraps=("_step_proc_data",))
+_READERS = ("read_action", "read_done", "read_obs", "_read_obs_eager", "read_reward", "_read_reward_eager")
+_SPECS = ("action_spec", "full_action_spec", "observation_spec", "reward_spec")
+_INHERITED = StandIn(FIX, GymLikeEnv, "read_action")  # which GymWrapper's calls
+StandIn(FIX, TensorSpec, "_encode_eager")  # for the review of its source
+_STOCK_ENCODE = stock_attribute(TensorSpec, "_encode_eager")
+_ARRAY_ACTIONS = StandIn(FIX, TensorSpec, "to_numpy")
+_ONE_HOT_ACTIONS = StandIn(FIX, OneHot, "to_numpy")
+_BOOLS = {bool, np.bool_}
+_NUMBERS = {float, int, np.float64, np.float32}
+_COUNTS = {torch.bool, torch.int64}
+_LARGEST_EXACT = float(1 << 24)  # numpy and torch may differ in how they round or refuse a larger reward
+# What a script can change without emptying torchrl's cache.
+_details = attrgetter(
+    "_action_spec.to_numpy",
+    *(f"_{kind}_spec.{name}" for kind in ("observation", "reward") for name in ("encode", "dtype", "shape")),
+)
+
+_Frame = tuple[Any, Any, Any, Any]
+"""The last observation, the sum of the rewards, the flags and the info.
+
+The flags are the names of those that are set, or a dict of tensors if the env gave anything but booleans.
+"""
 
 
-def _only_leaf(specs: Any, name: str) -> Any:
-    """``None`` unless the env has this one spec of its kind, under the usual name."""
-    if type(specs) is not Composite or type(full := specs._specs.get(f"full_{name}_spec")) is not Composite:
+class _Stepper(DirectStepper):
+    def __init__(self, env: Any) -> None:
+        super().__init__(env)
+        observation = next(iter(env.observation_spec.items()), (None, None))
+        if self.objection is not None or env._is_batched or observation[1] is None:
+            self.objection = self.objection or "the env is a vector env, or has no observation"
+            return
+        self._key, self._observation_spec = observation  # where an observation goes that is no dict
+        self._action_spec, self._reward_spec = env.full_action_spec[self.action_key], env.reward_spec
+        self._groups = (env.full_action_spec._specs, env.observation_spec._specs, env.full_reward_spec._specs)
+        self._details = _details(self)
+
+        actions = self._action_spec
+        self._takes_an_index = isinstance(env.action_spec, OneHot | Categorical)
+        self._takes_an_array = type(actions) in ARRAY_SPECS and _ARRAY_ACTIONS.holds(actions)
+        is_one_hot = type(actions) is OneHot and not actions.use_register and _ONE_HOT_ACTIONS.holds(actions)
+        self._takes_the_hot_index = is_one_hot and self._takes_an_index
+        self._array = _array_for(self._observation_spec)
+        is_usual = _array_for(self._reward_spec) == ((1,), np.float32, (4,))
+        self._plain_rewards = _NUMBERS if is_usual else set()
+        self._spares = SpareOutcomes()
+
+    def is_current(self, env: Any) -> bool:
+        if self.objection is not None:
+            return super().is_current(env)
+        actions, observations, rewards = self._groups
+        return (
+            env._env is self._simulator
+            and env._device == self.device
+            and actions.get(self.action_key) is self._action_spec
+            and observations.get(self._key) is self._observation_spec
+            and rewards.get("reward") is self._reward_spec
+            and _details(self) == self._details
+        )
+
+    def act(self, env: Any, action: Tensor) -> Step:
+        observation, reward, flags, _ = frame = self._simulate(env, action)
+        if flags or not self.on_host or not self._is_plain(env, observation, reward):
+            return self._outputs(env, frame)
+        entries = self._spares.entries(self._key, from_numpy(observation), reward)
+        return assembled(entries, self.device), True
+
+    def act_into(self, env: Any, action: Tensor, rows: dict[str, np.ndarray], index: int) -> Any:
+        observation, reward, flags, _ = frame = self._simulate(env, action)
+        if type(flags) is dict or not self._is_plain(env, observation, reward):
+            return self._outputs(env, frame)[0]
+        rows[self._key][index], rows["reward"][index] = observation, reward
+        for flag in flags:
+            rows[flag][index] = True
         return None
-    leaf = full._specs.get(name)
-    return leaf if len(full._specs) == 1 and not isinstance(leaf, Composite) else None
+
+    def _simulate(self, env: Any, action: Any) -> _Frame:
+        if not env._convert_actions_to_numpy:
+            pass
+        elif self._takes_an_array and action.dtype in NUMPY_DTYPES:
+            action = action.numpy(force=True)
+        elif self._takes_the_hot_index and action.dtype in _COUNTS and action.ndim == 1:
+            action = (values := action.tolist()).index(max(values))
+        else:
+            action = self._action_spec.to_numpy(action, safe=False)
+            action = int(action) if self._takes_an_index and action.size == 1 else action
+        total = 0
+        flags: Any
+        for _ in range(env.wrapper_frame_skip):
+            observation, reward, terminated, truncated, done, info = env._output_transform(env._env.step(action))
+            if reward is not None:
+                total = total + reward
+            if done is False and terminated is False and truncated is False:
+                flags = ()
+                continue
+            if type(done) in _BOOLS and type(terminated) in _BOOLS and type(truncated) in _BOOLS:
+                flags = tuple(compress(FLAGS, (truncated, done, terminated)))
+                has_ended = done
+            else:
+                terminated, truncated, done, has_ended = env.read_done(terminated, truncated, done)
+                flags = {"truncated": truncated, "done": done, "terminated": terminated}
+            if has_ended:
+                break
+        return observation, total, flags, info
+
+    def _is_plain(self, env: Any, observation: Any, reward: Any) -> bool:
+        """Whether the specs would take both as they are, and nothing reads the info."""
+        return (
+            type(observation) is np.ndarray
+            and (observation.shape, observation.dtype, observation.strides) == self._array
+            and type(reward) in self._plain_rewards
+            and -_LARGEST_EXACT < reward < _LARGEST_EXACT
+            and not env._info_dict_reader
+        )
+
+    def _outputs(self, env: Any, frame: _Frame) -> Step:
+        observation, reward, flags, info = frame
+        is_plain = type(reward) in self._plain_rewards and -_LARGEST_EXACT < reward < _LARGEST_EXACT
+        reward = from_numpy(np.array((reward,), np.float32)) if is_plain else env.read_reward(reward)
+        if type(observation) is np.ndarray and type(self._observation_spec) in ARRAY_SPECS:
+            entries = {self._key: self._observation_spec.encode(observation, ignore_device=True)}
+        else:
+            entries = env.read_obs(observation)
+        entries["reward"] = reward
+        for flag in FLAGS:
+            entries[flag] = flags[flag] if type(flags) is dict else from_numpy(np.array((flag in flags,)))
+        if type(flags) is not dict and _are_host_tensors(entries):
+            outputs = self.delivered(env, dict(entries), flags)
+        else:
+            outputs, is_plain = TensorDict(entries, batch_size=()), False
+            outputs = outputs if self.device is None else outputs.to(self.device)
+        if env._info_dict_reader and info is not None:
+            return _read_info(env, info, outputs), False
+        return outputs, is_plain and not flags
 
 
-class _FastStep(stock.GymWrapper):
-    @fix(FIX)
-    def action_spec(self, upstream: Upstream) -> Any:
-        return upstream() if (leaf := _only_leaf(self.__dict__.get("_input_spec"), "action")) is None else leaf
+def _array_for(spec: Any) -> tuple[Any, ...] | None:
+    """The shape, dtype and strides of an array that the spec's ``encode`` would only wrap in a tensor."""
+    # A spec keeps the method that it was built with, unless a script or memoize_encode gives it another.
+    is_plain = type(spec) in ARRAY_SPECS and getattr(spec.encode, "__func__", None) is _STOCK_ENCODE
+    if not is_plain or spec.dtype not in NUMPY_DTYPES or min(spec.shape, default=1) < 1:
+        return None
+    array = np.empty(spec.shape, NUMPY_DTYPES[spec.dtype])
+    return array.shape, array.dtype, array.strides
 
-    @fix(FIX)
-    def reward_spec(self, upstream: Upstream) -> Any:
-        return upstream() if (leaf := _only_leaf(self.__dict__.get("_output_spec"), "reward")) is None else leaf
 
-    @fix(FIX)
-    def _step_proc_data(self, upstream: Upstream, outputs: TensorDictBase) -> TensorDictBase:
-        own = self.__dict__
-        is_plain = type(outputs) is TensorDict and outputs._batch_size == own["_batch_size"]
-        if not (is_plain and own.get("_is_spec_locked") and not own["_run_type_checks"] and _CHECKS.holds(self)):
-            return upstream(outputs)
-        if (shapes := own["_cache"].get(_SHAPES)) is None:
-            specs = (*self.full_reward_spec.items(True, True), *self.full_done_spec.items(True, True))
-            shapes = own["_cache"][_SHAPES] = [(key, spec.shape) for key, spec in specs]
-        entries: dict[Any, Any] = outputs._tensordict
-        for key, shape in shapes:
-            if key not in entries or entries[key].shape != shape:
-                return upstream(outputs)
+def _are_host_tensors(entries: Any) -> bool:
+    for key, value in entries.items():
+        if type(value) is not Tensor or not value.is_cpu or type(key) is not str:
+            return False
+    return True
+
+
+def _read_info(env: Any, info: Any, outputs: Any) -> Any:
+    if not isinstance(info, dict):
+        message = f"Expected info to be a dictionary but got a {type(info)} with values {str(info)[:100]}."
+        warnings.warn(message, stacklevel=1)
         return outputs
+    for reader in env._info_dict_reader:
+        if (replaced := reader(info, outputs)) is not None:
+            outputs = replaced
+    return outputs
+
+
+def _has_options(env: Any) -> str | None:
+    if tensor_specs._CHECK_SPEC_ENCODE or _device.CURRENT_DEVICE is not None:
+        return "torchrl is checking every value against its spec, or torch has a default device"
+    return None
+
+
+_ADAPTER = Adapter(
+    FIX, stock.GymWrapper, _Stepper, "_step", *_READERS, *_SPECS, also=(_INHERITED,), unless=_has_options
+)
+
+
+@shared(**_ADAPTER.overrides())
+class _FastStep(stock.GymWrapper):
+    pass

@@ -71,6 +71,25 @@ class OutputPool:
         self._ready = list(zip(tensordicts, _rows(self._layout, arrays), strict=True))
 
 
+class SpareOutcomes:
+    """The reward and the flags of steps that end no episode, for a simulator that makes its own observations."""
+
+    def __init__(self) -> None:
+        self._ready: list[tuple[Any, ...]] = []
+        self._inference = False
+
+    def entries(self, key: str, observation: torch.Tensor, reward: Any) -> dict[str, torch.Tensor]:
+        """A step's outputs in upstream's order, with the reward in float32."""
+        if not self._ready or torch.is_inference_mode_enabled() is not self._inference:
+            self._inference = torch.is_inference_mode_enabled()
+            rewards = _zeros(_AT_A_TIME, (1,), np.float32)
+            flags = map(torch.from_numpy, _zeros(3 * _AT_A_TIME, (1,), bool))
+            self._ready = list(zip(rewards, map(torch.from_numpy, rewards), flags, flags, flags, strict=True))
+        array, tensor, truncated, done, terminated = self._ready.pop()
+        array[0] = reward
+        return {key: observation, "reward": tensor, "truncated": truncated, "done": done, "terminated": terminated}
+
+
 def _zeros(count: int, shape: tuple[int, ...], dtype: Any) -> list[np.ndarray]:
     if shape == (1,):  # rows of one array are quicker to make, and these are too small to keep much alive
         return list(np.zeros((count, 1), dtype))

@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase, is_tensor_collection
+from torch import Tensor
 from torchrl.envs.utils import _StepMDP, _terminated_or_truncated
 
 from torchrl_devicefix.swap import Fix, StandIn
 
 NO_BATCH = torch.Size()
+_new = TensorDict.__new__
 _EMPTY = vars(TensorDict._new_unsafe({}, NO_BATCH))
-_TENSORS = {torch.Tensor}
 
 Advance = Callable[[Any, Any], tuple[Any, Any, Any] | None]
 """Steps an env. Returns the stepped tensordict, the next one, and whether it is done, or ``None`` to hand over."""
@@ -21,7 +22,7 @@ Advance = Callable[[Any, Any], tuple[Any, Any, Any] | None]
 
 def assembled(entries: dict[str, Any], device: torch.device | None, shape: torch.Size = NO_BATCH) -> TensorDict:
     """A tensordict that takes over ``entries``, which are on ``device``, with no check and no copy."""
-    tensordict = TensorDict.__new__(TensorDict)
+    tensordict = _new(TensorDict)
     tensordict.__dict__ = {**_EMPTY, "_tensordict": entries, "_device": device, "_batch_size": shape}
     return tensordict
 
@@ -52,30 +53,28 @@ def next_root(step_mdp: Any, tensordict: TensorDict) -> TensorDict:
     root = {}
     for key, value in entries.items():
         if key not in dropped:
-            root[key] = value if type(value) is torch.Tensor else _shallow_copy(value)
+            root[key] = value if type(value) is Tensor or not is_tensor_collection(value) else step_copy(value)
         elif dropped[key] is not None:  # only a part of it is dropped
             return step_mdp(tensordict)
     outputs = entries["next"]._tensordict
     for key in step_mdp.keys_from_next:
-        if type(value := outputs.get(key)) is not torch.Tensor:  # such as a key that a transform writes only at reset
+        if type(value := outputs.get(key)) is not Tensor:  # such as a key that a transform writes only at reset
             return step_mdp(tensordict)
         root[key] = value
     return assembled(root, tensordict._device, tensordict._batch_size)
 
 
-def _shallow_copy(value: Any) -> Any:
-    # A collector keeps such a tensordict in every step.
-    if type(value) is TensorDict and not value._batch_size and set(map(type, value._tensordict.values())) == _TENSORS:
-        return assembled(dict(value._tensordict), value._device)
-    return value.copy() if is_tensor_collection(value) else value
-
-
 def step_copy(step: Any) -> Any:
-    """The policy, or the caller, may have kept its input."""
-    if type(step) is not TensorDict or step._batch_size:
+    """``step.copy()``. The policy, a transform or the caller may keep or edit the original."""
+    if type(step) is not TensorDict or step._has_names():
         return step.copy()
-    entries = step._tensordict.items()
-    return assembled({key: v if type(v) is torch.Tensor else _shallow_copy(v) for key, v in entries}, step._device)
+    entries = step._tensordict.copy()
+    for key, value in entries.items():
+        if type(value) is not Tensor:
+            if type(value) is not TensorDict:
+                return step.copy()
+            entries[key] = step_copy(value)
+    return assembled(entries, step._device, step._batch_size)
 
 
 def wants_plain_loop(options: dict[str, Any]) -> bool:

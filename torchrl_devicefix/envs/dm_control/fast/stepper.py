@@ -2,27 +2,20 @@
 
 from __future__ import annotations
 
-import weakref
 from typing import Any
 
 import numpy as np
 import torch
-from tensordict import TensorDict
 from torchrl.data import tensor_specs
 from torchrl.envs.libs import dm_control as stock
 
-from torchrl_devicefix.devices.backends import CPU
-from torchrl_devicefix.devices.packing import upload_packed
 from torchrl_devicefix.envs.dm_control.building import structures
 from torchrl_devicefix.envs.dm_control.building.specs import converted_action_spec
 from torchrl_devicefix.envs.dm_control.fast import frame_skip
 from torchrl_devicefix.envs.dm_control.fast.suite_step import LAST, SuiteStep
 from torchrl_devicefix.envs.dm_control.tasks.review import is_suite_task
-from torchrl_devicefix.envs.stepping.flags import note_uploaded_flags
 from torchrl_devicefix.envs.stepping.output_pool import OutputPool
-from torchrl_devicefix.envs.stepping.transitions import NO_BATCH, assembled
-from torchrl_devicefix.simulation.libraries import SET_UP
-from torchrl_devicefix.simulation.watch import stepping
+from torchrl_devicefix.envs.stepping.stepper import ARRAY_SPECS, FLAGS, DirectStepper, Step
 from torchrl_devicefix.swap import Fix, StandIn
 
 FIX = Fix(
@@ -32,59 +25,40 @@ FIX = Fix(
     source="envs.dm_control.fast.rollout",
     after="torchrl.envs.libs.dm_control",
 )
-FLAGS = ("truncated", "done", "terminated")  # in upstream's order
-
 READERS = (
     *("_output_transform", "read_action", "read_done", "read_obs", "_read_obs_eager"),
     *("read_reward", "_read_reward_eager"),
 )
-
-_ARRAY_SPECS = (
-    *(tensor_specs.BoundedContinuous, tensor_specs.BoundedDiscrete),
-    *(tensor_specs.UnboundedContinuous, tensor_specs.UnboundedDiscrete),
-)
-# numpy converts to these exactly as torch does.
-NUMPY_DTYPES = {
-    getattr(torch, name): np.dtype(name)
-    for name in ("float64", "float32", "int64", "int32", "int16", "int8", "uint8", "bool")
-}
+_FORMULAS = StandIn(FIX, stock.DMControlWrapper)  # it only notes reasons: tasks/review.py watches dm_control
 
 
-class Stepper:
-    """Holds no reference to its env, which is the key under which it is cached."""
-
+class Stepper(DirectStepper):
     def __init__(self, env: Any) -> None:
-        self.device: torch.device | None = env.device
-        self.on_host = self.device in (None, CPU)
-        self.observations = {key: _layout(spec) for key, spec in env.observation_spec.items()}
-        self.reward_shape, self.reward_dtype = _layout(env.reward_spec)
-        self.action_key = env.action_key
+        super().__init__(env)
+        natives = env.__dict__.get("_native_specs", {})
+        if self.layout is None or structures.is_nest(natives.get("reward")) or not env.full_state_spec.is_empty():
+            self.objection = "the env's specs are batched, nested or not of plain arrays"
+            return
+        self._observations = {key: self.layout[key] for key in env.observation_spec.keys()}  # noqa: SIM118
+        self._reward = self.layout["reward"]
         native = converted_action_spec(env)
-        self.action_is_array = type(env.full_action_spec[self.action_key]) in _ARRAY_SPECS and (
+        self.action_is_array = type(env.full_action_spec[self.action_key]) in ARRAY_SPECS and (
             native is None or (not structures.is_nest(native) and bool(native.shape))
         )
-        self.action_dtype = native.dtype if native is not None and self.action_is_array else None
-        self.is_suite_task = self.action_is_array and is_suite_task(env._env)
-        self._suite_step = SuiteStep(env._env) if self.is_suite_task else None
-        natives = env.__dict__.get("_native_specs", {}).get("observation") if self.is_suite_task else None
-        self.has_native_shapes = natives is not None and {key: spec.shape or (1,) for key, spec in natives.items()} == {
-            key: shape for key, (shape, _) in self.observations.items()
+        self._action_dtype = native.dtype if native is not None and self.action_is_array else None
+        self._is_suite_task = self.action_is_array and is_suite_task(env._env)
+        self._suite_step = SuiteStep(env._env) if self._is_suite_task else None
+        shapes = {key: shape for key, (shape, _) in self._observations.items()}
+        self._has_native_shapes = self._is_suite_task and shapes == {
+            key: spec.shape or (1,) for key, spec in natives.get("observation", {}).items()
         }
-        self.layout = {key: _layout(spec) for key, spec in env.full_done_spec.items()}
-        self.layout |= {**self.observations, "reward": (self.reward_shape, self.reward_dtype)}
-        self.pixel_wrappers = frame_skip.pixel_wrappers(env._env)
-        self.step_mdp = env._step_mdp
+        self._pixel_wrappers = frame_skip.pixel_wrappers(env._env)
         self._pool: OutputPool | None = None
 
     def simulate(self, env: Any, action: Any) -> tuple[Any, Any]:
         """Return the last frame's time step, and the sum of the rewards."""
-        if env.__dict__.get(SET_UP) is None and not hasattr(type(env), "_simulation"):  # its fix is off
-            return self._simulate(env, action)
-        return stepping(env, self._simulate, env, action)
-
-    def _simulate(self, env: Any, action: Any) -> tuple[Any, Any]:
-        if self.action_dtype is not None:
-            action = action.astype(self.action_dtype)
+        if self._action_dtype is not None:
+            action = action.astype(self._action_dtype)
         frames = env.wrapper_frame_skip
         if (suite_step := self._suite_step) is not None and not env._env._reset_next_step:
             if not suite_step.is_current():
@@ -96,9 +70,9 @@ class Stepper:
             time_step = env._env.step(action)
             reward = time_step.reward
             return time_step, 0 if reward is None else 0 + reward  # upstream's sum turns -0.0 into 0.0
-        if not self.pixel_wrappers:
+        if not self._pixel_wrappers:
             return _repeat(env._env, action, frames)
-        with frame_skip.rendering_last_of(frames, self.pixel_wrappers):
+        with frame_skip.rendering_last_of(frames, self._pixel_wrappers):
             return _repeat(env._env, action, frames)
 
     def read(self, time_step: Any, reward: Any) -> dict[str, np.ndarray]:
@@ -107,44 +81,39 @@ class Stepper:
         if not isinstance(observation, dict) or "state" in observation:
             observation = structures.as_dicts(structures.observation_entries(observation), np.asarray)
         for key, value in observation.items():
-            shape, dtype = self.observations[key]
+            shape, dtype = self._observations[key]
             array = np.array(value, dtype, order="C")
             arrays[key] = array if array.shape == shape else _reshaped(array, shape)
-        arrays["reward"] = rewards = np.empty(self.reward_shape, self.reward_dtype)
+        arrays["reward"] = rewards = np.empty(*self._reward)
         rewards[...] = reward
         return arrays
 
-    def step(self, env: Any, action: torch.Tensor) -> tuple[TensorDict, bool]:
-        """Return what upstream's ``_step`` does, and the done flag on the host."""
-        if self.is_suite_task and self.on_host and action.is_cpu:
-            native = np.array(action.tolist())  # the task only copies it into float64, and this way is the cheapest
-        else:
-            native = action.numpy(force=True) if self.action_is_array else env.read_action(action)
-        time_step, reward = self.simulate(env, native)
+    def act(self, env: Any, action: torch.Tensor) -> Step:
+        time_step, reward = self.simulate(env, self._native(env, action))
         if time_step.step_type != LAST and self._pool is not None:
             outputs = self._pool.filled(time_step.observation, reward)
             if outputs is not None:
-                return outputs, False
+                return outputs, True
         arrays, raised = self.read(time_step, reward), raised_flags(time_step)
         for flag in FLAGS:
             arrays[flag] = np.array([flag in raised])
-        tensors = self.tensors(arrays)
-        if not self.on_host:
-            note_uploaded_flags(env, [(tensors[flag], flag in raised) for flag in FLAGS])
-        elif self.is_suite_task and self._pool is None and OutputPool.suit(arrays, time_step.observation):
+        may_pool = self.on_host and self._is_suite_task and self._pool is None
+        if may_pool and OutputPool.suit(arrays, time_step.observation):
             self._pool = OutputPool(arrays, time_step.observation, self.device)
-        return assembled(tensors, self.device), bool(raised)
+        return self.delivered(env, {key: torch.from_numpy(array) for key, array in arrays.items()}, raised), not raised
 
-    def tensors(self, arrays: dict[str, np.ndarray]) -> dict[str, torch.Tensor]:
-        tensors = {key: torch.from_numpy(array) for key, array in arrays.items()}
-        if self.on_host or self.device is None:
-            return tensors
-        return dict(zip(tensors, upload_packed(list(tensors.values()), self.device), strict=True))
+    def act_into(self, env: Any, action: torch.Tensor, rows: dict[str, np.ndarray], index: int) -> None:
+        frame, reward = self.simulate(env, self._native(env, action))
+        rows["reward"][index] = reward
+        for key, value in (frame.observation if self._has_native_shapes else self.read(frame, reward)).items():
+            rows[key][index] = value
+        for flag in raised_flags(frame):
+            rows[flag][index] = True
 
-
-# Off the instances, so that their pickles need no plugin. The first item is the env's own cached _StepMDP.
-_steppers: weakref.WeakKeyDictionary[Any, tuple[Any, Any, Stepper | None]] = weakref.WeakKeyDictionary()
-_FORMULAS = StandIn(FIX, stock.DMControlWrapper)  # it only notes reasons: tasks/review.py watches dm_control
+    def _native(self, env: Any, action: torch.Tensor) -> Any:
+        if self._is_suite_task and action.is_cpu:
+            return np.array(action.tolist())  # the task only copies it into float64, and this way is the cheapest
+        return action.numpy(force=True) if self.action_is_array else env.read_action(action)
 
 
 def raised_flags(time_step: Any) -> tuple[str, ...]:
@@ -158,45 +127,6 @@ def has_step_options(env: Any) -> str | None:
     if state["_info_dict_reader"] or not state["_convert_actions_to_numpy"]:
         return "the env has an info reader, or passes actions as tensors"
     return "torchrl is checking every value against its spec" if tensor_specs._CHECK_SPEC_ENCODE else None
-
-
-def stepper_for(env: Any, bypassed: StandIn) -> Stepper | None:
-    """The env's stepper, or ``None`` if a subclass, an option or a spec needs upstream's code."""
-    if not bypassed.holds(env):
-        return None
-    state = env.__dict__
-    # torchrl empties _cache whenever a spec or the device changes, and fills it only while the specs are locked.
-    known = _steppers.get(env)
-    if known is not None and known[0] is state["_cache"].get("_step_mdp") and known[1] == id(state["_env"]):
-        return known[2]
-    if not env.is_spec_locked:
-        bypassed.decline("the env's specs are not locked")
-        return None
-    plain = _has_plain_specs(env) or bypassed.decline("the env's specs are batched, nested or not of plain arrays")
-    stepper = Stepper(env) if plain else None
-    _steppers[env] = (env._step_mdp, id(env._env), stepper)
-    return stepper
-
-
-def _has_plain_specs(env: Any) -> bool:
-    outputs = [*env.observation_spec.values(), *env.full_reward_spec.values()]
-    flags = dict(env.full_done_spec.items())
-    return (
-        env.batch_size == NO_BATCH
-        and env.reward_keys == ["reward"]
-        and not structures.is_nest(env.__dict__.get("_native_specs", {}).get("reward"))
-        and len(env.action_keys) == 1
-        and isinstance(env.action_key, str)
-        and env.full_state_spec.is_empty()
-        and flags.keys() == set(FLAGS)
-        and all(spec.shape == (1,) and spec.dtype is torch.bool for spec in flags.values())
-        and all(type(spec) in _ARRAY_SPECS and spec.dtype in NUMPY_DTYPES for spec in outputs)
-        and all(spec.device == (env.device or CPU) and -1 not in spec.shape for spec in outputs)
-    )
-
-
-def _layout(spec: Any) -> tuple[tuple[int, ...], np.dtype[Any]]:
-    return tuple(spec.shape), NUMPY_DTYPES[spec.dtype]
 
 
 def _repeat(simulator: Any, action: Any, frames: int) -> tuple[Any, Any]:
