@@ -6,7 +6,7 @@ from typing import Any
 
 from torchrl.envs import DMControlWrapper, EnvBase
 
-from torchrl_devicefix.envs.stepping import serial, transformed
+from torchrl_devicefix.envs.stepping import resetting, serial, transformed
 from torchrl_devicefix.envs.stepping.adapter import Adapter
 from torchrl_devicefix.envs.stepping.random_action import RandomActions
 from torchrl_devicefix.envs.stepping.stepper import Stepper
@@ -37,7 +37,9 @@ def _is_bare(env: Any) -> bool:
     return "base_env" not in env._modules and _is_not_dm_control(env)
 
 
-Adapter(STEP, EnvBase, Stepper, serves=_is_bare).install()
+_ADAPTER = Adapter(STEP, EnvBase, Stepper, serves=_is_bare)
+_ADAPTER.install()
+resetting.install(STEP, _ADAPTER)
 RandomActions(STEP, _is_not_dm_control)
 serial.install(SERIAL, _is_not_dm_control)
 transformed.install(TRANSFORMED, _is_not_dm_control)

@@ -66,7 +66,12 @@ class StandIn:
             holder = type(obj)
         else:
             return self.decline(f"a {type(obj).__name__} has its own {min(self._bypassed & obj.__dict__.keys())}")
-        if names := self.replaced(holder):
+        known = self.verdicts.get(holder)
+        for read, view, seen in known[0] if known else ():  # as in replaced, since this runs at every step
+            if read(view) != seen:
+                known = None
+                break
+        if names := known[1] if known else self.replaced(holder):
             label = names[0] if "." in names[0] else f"{holder.__name__}.{names[0]}"
             return self.decline(f"{label} is overridden or patched")
         reason = self._unless and self._unless(obj)
@@ -132,4 +137,6 @@ class Together:
 
 def _view(order: tuple[Any, ...], index: int) -> Any:
     """Looks attributes up from this place in a method resolution order on."""
-    return super(order[index - 1], order[0]) if index else order[0]
+    if not index or order[index].__mro__ == order[index:]:  # a class caches its look-ups, and super does not
+        return order[index]
+    return super(order[index - 1], order[0])

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import warnings
 from itertools import compress
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -17,9 +16,9 @@ from torchrl.envs import GymLikeEnv
 from torchrl.envs.libs import gym as stock
 
 from torchrl_devicefix.envs.stepping.adapter import Adapter
-from torchrl_devicefix.envs.stepping.output_pool import SpareOutcomes
-from torchrl_devicefix.envs.stepping.stepper import ARRAY_SPECS, FLAGS, NUMPY_DTYPES, DirectStepper, Step
-from torchrl_devicefix.envs.stepping.transitions import assembled
+from torchrl_devicefix.envs.stepping.output_pool import SpareOutputs
+from torchrl_devicefix.envs.stepping.stepper import ARRAY_SPECS, NUMPY_DTYPES, DirectStepper, Step
+from torchrl_devicefix.envs.stepping.transitions import FLAGS
 from torchrl_devicefix.swap import Fix, StandIn, shared
 from torchrl_devicefix.swap.overrides import stock_attribute
 
@@ -40,11 +39,6 @@ _BOOLS = {bool, np.bool_}
 _NUMBERS = {float, int, np.float64, np.float32}
 _COUNTS = {torch.bool, torch.int64}
 _LARGEST_EXACT = float(1 << 24)  # numpy and torch may differ in how they round or refuse a larger reward
-# What a script can change without emptying torchrl's cache.
-_details = attrgetter(
-    "_action_spec.to_numpy",
-    *(f"_{kind}_spec.{name}" for kind in ("observation", "reward") for name in ("encode", "dtype", "shape")),
-)
 
 _Frame = tuple[Any, Any, Any, Any]
 """The last observation, the sum of the rewards, the flags and the info.
@@ -63,7 +57,7 @@ class _Stepper(DirectStepper):
         self._key, self._observation_spec = observation  # where an observation goes that is no dict
         self._action_spec, self._reward_spec = env.full_action_spec[self.action_key], env.reward_spec
         self._groups = (env.full_action_spec._specs, env.observation_spec._specs, env.full_reward_spec._specs)
-        self._details = _details(self)
+        self._details = self._read_details()
 
         actions = self._action_spec
         self._takes_an_index = isinstance(env.action_spec, OneHot | Categorical)
@@ -73,27 +67,30 @@ class _Stepper(DirectStepper):
         self._array = _array_for(self._observation_spec)
         is_usual = _array_for(self._reward_spec) == ((1,), np.float32, (4,))
         self._plain_rewards = _NUMBERS if is_usual else set()
-        self._spares = SpareOutcomes()
+        self._spares = SpareOutputs(self._key, self.device)
 
     def is_current(self, env: Any) -> bool:
         if self.objection is not None:
             return super().is_current(env)
-        actions, observations, rewards = self._groups
+        actions, observations, rewards = self._groups  # a script can edit these without emptying torchrl's cache
         return (
             env._env is self._simulator
             and env._device == self.device
             and actions.get(self.action_key) is self._action_spec
             and observations.get(self._key) is self._observation_spec
             and rewards.get("reward") is self._reward_spec
-            and _details(self) == self._details
+            and self._read_details() == self._details
         )
+
+    def _read_details(self) -> tuple[Any, ...]:
+        seen, paid = self._observation_spec, self._reward_spec
+        return self._action_spec.to_numpy, seen.encode, seen.dtype, seen.shape, paid.encode, paid.dtype, paid.shape
 
     def act(self, env: Any, action: Tensor) -> Step:
         observation, reward, flags, _ = frame = self._simulate(env, action)
         if flags or not self.on_host or not self._is_plain(env, observation, reward):
             return self._outputs(env, frame)
-        entries = self._spares.entries(self._key, from_numpy(observation), reward)
-        return assembled(entries, self.device), True
+        return self._spares.filled(observation, reward), True
 
     def act_into(self, env: Any, action: Tensor, rows: dict[str, np.ndarray], index: int) -> Any:
         observation, reward, flags, _ = frame = self._simulate(env, action)

@@ -12,7 +12,7 @@ from torch.compiler import is_compiling
 from torchrl_devicefix.envs.stepping import transitions
 from torchrl_devicefix.envs.stepping.flags import is_any_set
 from torchrl_devicefix.envs.stepping.stepper import Step, Stepper
-from torchrl_devicefix.envs.stepping.transitions import is_plain, next_root
+from torchrl_devicefix.envs.stepping.transitions import is_open, is_plain, next_root
 from torchrl_devicefix.swap import Fix, StandIn, Upstream, adds, fix, fix_function
 
 _S = TypeVar("_S", bound=Stepper)
@@ -99,15 +99,22 @@ class Adapter(Generic[_S]):
             return upstream(tensordict)
         if stepper.device is not None and tensordict._device != stepper.device:
             tensordict = tensordict.to(stepper.device)
-        if (transition := self._transition(env, stepper, tensordict, ("done",))) is None:
+        if not is_plain(tensordict, stepper.shape) or (step := stepper.step(env, tensordict)) is None:
             return upstream(tensordict)
-        stepped, root, is_done = transition
+        step_mdp = env._cache.get("_step_mdp")
+        if step[1] and step_mdp and env._post_step_mdp_hooks is None and _takes(tensordict, outputs := step[0]):
+            tensordict._tensordict["next"] = outputs  # most steps end here
+            return tensordict, next_root(step_mdp, tensordict)
+        stepped, root, is_done = self._transition(env, stepper, tensordict, step, ("done",))
         return stepped, env.maybe_reset(root) if is_done else root
 
     def advance(self, env: Any, tensordict: Any) -> tuple[Any, Any, bool] | None:
         """A ``transitions.Advance``."""
         stepper = self.stepper_for(env, self._loop)
-        return None if stepper is None else self._transition(env, stepper, tensordict, stepper.flags)
+        if stepper is None or not is_plain(tensordict, stepper.shape):
+            return None
+        step = stepper.step(env, tensordict)
+        return None if step is None else self._transition(env, stepper, tensordict, step, stepper.flags)
 
     def rollout_stop_early(self, env: Any, upstream: Upstream, **options: Any) -> list[TensorDictBase]:
         if self.stepper_for(env, self._loop) is None or not transitions.wants_plain_loop(options):
@@ -122,10 +129,8 @@ class Adapter(Generic[_S]):
         }
 
     def _transition(
-        self, env: Any, stepper: Stepper, tensordict: Any, flags: tuple[str, ...]
-    ) -> tuple[Any, Any, bool] | None:
-        if not is_plain(tensordict, stepper.shape) or (step := stepper.step(env, tensordict)) is None:
-            return None
+        self, env: Any, stepper: Stepper, tensordict: Any, step: Step, flags: tuple[str, ...]
+    ) -> tuple[Any, Any, bool]:
         if self._write_next(env, stepper, tensordict, step):
             root = next_root(env._cache.get("_step_mdp") or env._step_mdp, tensordict)
         else:
@@ -134,19 +139,20 @@ class Adapter(Generic[_S]):
             tensordict, root = stepper.run_hooks(env, tensordict, root)
         elif step[1]:
             return tensordict, root, False
-        found = [flag for key in flags if (flag := root._get_str(key, None)) is not None]
-        return tensordict, root, is_any_set(stepper.source_of_flags(env), found)
+        return tensordict, root, is_any_set(env, root, flags)
 
     def _write_next(self, env: Any, stepper: Stepper, tensordict: Any, step: Step) -> bool:
-        """Returns whether the outputs were plain."""
+        """Returns whether the outputs are plain."""
         outputs, is_midway = step
         is_current = self._name in env._cache  # a step may change the specs
-        if is_current and (is_midway or (stepper.is_complete(outputs) and outputs is not tensordict)):
-            fits = tensordict._device is None or tensordict._device == outputs._device
-            tensordict._set_str("next", outputs, inplace=False, validated=fits)
-            return True
-        tensordict.set("next", env._step_proc_data(outputs))
-        return False
+        if not (is_current and (is_midway or stepper.is_complete(outputs))):
+            outputs = env._step_proc_data(outputs)
+            is_current = is_current and stepper.is_complete(outputs)
+        if is_current and _takes(tensordict, outputs):
+            tensordict._tensordict["next"] = outputs
+        else:
+            tensordict.set("next", outputs)
+        return is_current
 
     def _objection(self, env: Any) -> str | None:
         own = env.__dict__
@@ -155,3 +161,9 @@ class Adapter(Generic[_S]):
         if own.get("_compiled_step_and_maybe_reset") or own.get("_torchrl_native_autoreset"):
             return "the env is compiled, or resets by itself"
         return self._unless(env)
+
+
+def _takes(tensordict: Any, outputs: Any) -> bool:
+    """Whether ``set`` would only store these outputs, which have the tensordict's batch size."""
+    device = tensordict._device
+    return (device is None or device == outputs._device) and is_open(tensordict) and outputs is not tensordict

@@ -10,14 +10,19 @@ from torch.utils.weak import WeakIdKeyDictionary
 _uploaded_flags = WeakIdKeyDictionary()  # a user's env need not be hashable
 
 
-def is_any_set(env: Any, flags: list[torch.Tensor]) -> bool:
-    """Whether one of these done flags, which come from ``env`` or from transforms on it, is set. At most one wait."""
-    for flag in flags:
-        if not flag.is_cpu:
-            return _is_any_set_on_a_device(env, flags)
-        if flag.item() if flag.numel() == 1 else flag.any():
+def is_any_set(env: Any, tensordict: Any, keys: tuple[str, ...]) -> bool:
+    """Whether one of these done flags, which come from ``env``, is set. At most one wait."""
+    unknown = []
+    for key in keys:
+        if (flag := tensordict._get_str(key, None)) is None:
+            continue
+        if flag.is_cpu:
+            is_set = flag.item() if flag.numel() == 1 else flag.any()
+        elif (is_set := _host_value(env, flag)) is None:
+            unknown.append(flag.reshape(-1))
+        if is_set:
             return True
-    return False
+    return bool(unknown) and bool(torch.cat(unknown).any())
 
 
 def note_uploaded_flags(env: Any, flags: list[tuple[torch.Tensor, bool]]) -> None:
@@ -25,17 +30,9 @@ def note_uploaded_flags(env: Any, flags: list[tuple[torch.Tensor, bool]]) -> Non
     _uploaded_flags[env] = flags
 
 
-def _is_any_set_on_a_device(env: Any, flags: list[torch.Tensor]) -> bool:
-    unknown = []
-    for flag in flags:
-        if (value := bool(flag.any()) if flag.is_cpu else _host_value(env, flag)) is None:
-            unknown.append(flag.reshape(-1))
-        elif value:
-            return True
-    return bool(unknown) and bool(torch.cat(unknown).any())
-
-
 def _host_value(env: Any, flag: torch.Tensor) -> bool | None:
+    while (base := env._modules.get("base_env")) is not None:
+        env = base
     for uploaded, value in _uploaded_flags.get(env, ()):
         if flag is uploaded and not flag.is_inference() and not flag._version:  # nothing has written to it since
             return bool(value)

@@ -14,10 +14,11 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
-from torchrl_devicefix.envs.stepping.transitions import NO_BATCH, assembled
+from torchrl_devicefix.envs.stepping.transitions import FLAGS, NO_BATCH, assembled
 
 _AT_A_TIME = 16
 _LARGEST_BYTES = 1 << 14
+_is_inference_mode_enabled = torch.is_inference_mode_enabled
 
 
 class OutputPool:
@@ -51,7 +52,7 @@ class OutputPool:
         """The outputs of a step that does not end its episode, or ``None`` if the observation has other keys."""
         if len(observation) != self._count:
             return None
-        if not self._ready or torch.is_inference_mode_enabled() is not self._inference:
+        if not self._ready or _is_inference_mode_enabled() is not self._inference:
             self._make_more()
         tensordict, arrays = self._ready.pop()
         for key, value in observation.items():
@@ -60,7 +61,7 @@ class OutputPool:
         return tensordict
 
     def _make_more(self) -> None:
-        self._inference = torch.is_inference_mode_enabled()
+        self._inference = _is_inference_mode_enabled()
         self._freed_together.clear()
         arrays = [_zeros(self._at_a_time, *layout) for layout in self._layout.values()]
         self._freed_together = [list(map(torch.from_numpy, column)) for column in arrays]
@@ -71,23 +72,35 @@ class OutputPool:
         self._ready = list(zip(tensordicts, _rows(self._layout, arrays), strict=True))
 
 
-class SpareOutcomes:
-    """The reward and the flags of steps that end no episode, for a simulator that makes its own observations."""
+class SpareOutputs:
+    """Outputs of steps that end no episode, for a simulator that makes its one observation itself.
 
-    def __init__(self) -> None:
-        self._ready: list[tuple[Any, ...]] = []
+    The entries are in upstream's order, and the reward is in float32.
+    """
+
+    def __init__(self, key: str, device: torch.device | None) -> None:
+        self._key, self._device = key, device
+        self._ready: list[tuple[TensorDict, dict[str, Any], np.ndarray]] = []
+        self._freed_together: list[Any] = []
         self._inference = False
 
-    def entries(self, key: str, observation: torch.Tensor, reward: Any) -> dict[str, torch.Tensor]:
-        """A step's outputs in upstream's order, with the reward in float32."""
-        if not self._ready or torch.is_inference_mode_enabled() is not self._inference:
-            self._inference = torch.is_inference_mode_enabled()
-            rewards = _zeros(_AT_A_TIME, (1,), np.float32)
-            flags = map(torch.from_numpy, _zeros(3 * _AT_A_TIME, (1,), bool))
-            self._ready = list(zip(rewards, map(torch.from_numpy, rewards), flags, flags, flags, strict=True))
-        array, tensor, truncated, done, terminated = self._ready.pop()
-        array[0] = reward
-        return {key: observation, "reward": tensor, "truncated": truncated, "done": done, "terminated": terminated}
+    def filled(self, observation: np.ndarray, reward: Any) -> TensorDict:
+        if not self._ready or _is_inference_mode_enabled() is not self._inference:
+            self._make_more()
+        tensordict, entries, rewards = self._ready.pop()
+        entries[self._key] = tensor = torch.from_numpy(observation)
+        rewards[0] = reward
+        if observation.nbytes <= _LARGEST_BYTES:
+            self._freed_together.append(tensor)
+        return tensordict
+
+    def _make_more(self) -> None:
+        self._inference = _is_inference_mode_enabled()
+        self._freed_together.clear()
+        arrays = [_zeros(_AT_A_TIME, (1,), dtype) for dtype in (np.float32, bool, bool, bool)]
+        self._freed_together = [list(map(torch.from_numpy, column)) for column in arrays]
+        entries = list(_rows((self._key, "reward", *FLAGS), [[None] * _AT_A_TIME, *self._freed_together]))
+        self._ready = list(zip(map(assembled, entries, repeat(self._device)), entries, arrays[0], strict=True))
 
 
 def _zeros(count: int, shape: tuple[int, ...], dtype: Any) -> list[np.ndarray]:

@@ -13,8 +13,8 @@ from torchrl.envs import SerialEnv
 
 from torchrl_devicefix.devices.packing import upload_packed
 from torchrl_devicefix.envs.stepping.flags import note_uploaded_flags
-from torchrl_devicefix.envs.stepping.stepper import FLAGS, HOST, NUMPY_DTYPES, DirectStepper, direct_stepper
-from torchrl_devicefix.envs.stepping.transitions import assembled, is_plain
+from torchrl_devicefix.envs.stepping.stepper import HOST, NUMPY_DTYPES, DirectStepper, direct_stepper
+from torchrl_devicefix.envs.stepping.transitions import FLAGS, assembled, is_plain
 from torchrl_devicefix.simulation.watch import stepping
 from torchrl_devicefix.swap import Fix, StandIn, Upstream, fix_function
 

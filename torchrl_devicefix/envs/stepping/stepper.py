@@ -16,10 +16,9 @@ from torchrl.envs.batched_envs import BatchedEnvBase
 from torchrl_devicefix.devices.backends import CPU
 from torchrl_devicefix.devices.packing import upload_packed
 from torchrl_devicefix.envs.stepping.flags import note_uploaded_flags
-from torchrl_devicefix.envs.stepping.transitions import NO_BATCH, assembled
+from torchrl_devicefix.envs.stepping.transitions import FLAGS, NO_BATCH, assembled
 from torchrl_devicefix.simulation.watch import stepping
 
-FLAGS = ("truncated", "done", "terminated")  # in the order of upstream's wrappers
 HOST = (None, CPU)
 ARRAY_SPECS = (
     *(tensor_specs.BoundedContinuous, tensor_specs.BoundedDiscrete),
@@ -85,10 +84,6 @@ class Stepper(Cached):
     def run_hooks(self, env: Any, stepped: Any, root: Any) -> Any:
         """Do the work of ``_post_step_mdp_hooks``, for an env that has them."""
         return env._post_step_mdp_hooks(stepped, root)
-
-    def source_of_flags(self, env: Any) -> Any:
-        """The env that has uploaded them."""
-        return env
 
 
 class DirectStepper(Stepper, abc.ABC):

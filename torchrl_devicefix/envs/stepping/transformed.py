@@ -86,11 +86,6 @@ class _TransformedStepper(Stepper):
         hooks = self._base._post_step_mdp_hooks
         return (stepped, root) if hooks is None else hooks(stepped, root)
 
-    def source_of_flags(self, env: Any) -> Any:
-        while (base := env._modules.get("base_env")) is not None:
-            env = base
-        return env
-
     def _step(self, env: Any, tensordict: TensorDict) -> Any:
         inputs = step_copy(tensordict)
         for transform in reversed(self._transforms):

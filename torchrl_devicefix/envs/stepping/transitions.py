@@ -1,4 +1,4 @@
-"""From one step to the next, for an env with no nested keys."""
+"""From one step to the next, for an env whose reward and done flags are flat."""
 
 from __future__ import annotations
 
@@ -12,9 +12,14 @@ from torchrl.envs.utils import _StepMDP, _terminated_or_truncated
 
 from torchrl_devicefix.swap import Fix, StandIn
 
+FLAGS = ("truncated", "done", "terminated")  # in the order of upstream's wrappers
 NO_BATCH = torch.Size()
-_new = TensorDict.__new__
-_EMPTY = vars(TensorDict._new_unsafe({}, NO_BATCH))
+_new: Any = TensorDict.__new__
+_OTHER_ATTRIBUTES = {  # of some other version of tensordict
+    name: value
+    for name, value in vars(TensorDict._new_unsafe({}, NO_BATCH)).items()
+    if name not in ("_device", "_tensordict", "_batch_size", "_td_dim_names")
+}
 
 Advance = Callable[[Any, Any], tuple[Any, Any, Any] | None]
 """Steps an env. Returns the stepped tensordict, the next one, and whether it is done, or ``None`` to hand over."""
@@ -23,7 +28,10 @@ Advance = Callable[[Any, Any], tuple[Any, Any, Any] | None]
 def assembled(entries: dict[str, Any], device: torch.device | None, shape: torch.Size = NO_BATCH) -> TensorDict:
     """A tensordict that takes over ``entries``, which are on ``device``, with no check and no copy."""
     tensordict = _new(TensorDict)
-    tensordict.__dict__ = {**_EMPTY, "_tensordict": entries, "_device": device, "_batch_size": shape}
+    tensordict._device, tensordict._tensordict, tensordict._batch_size = device, entries, shape
+    tensordict._td_dim_names = None
+    if _OTHER_ATTRIBUTES:
+        vars(tensordict).update(_OTHER_ATTRIBUTES)
     return tensordict
 
 
@@ -33,6 +41,19 @@ def is_plain(tensordict: Any, shape: torch.Size = NO_BATCH) -> bool:
         return False
     entries = tensordict._tensordict
     return "next" not in entries and "_step" not in entries
+
+
+def is_open(tensordict: TensorDict) -> bool:
+    """Whether an entry that fits the tensordict may simply be put into its dict."""
+    return not tensordict._is_locked and not hasattr(tensordict, "_consolidated")
+
+
+def put(tensordict: TensorDict, key: Any, value: Tensor) -> None:
+    """``tensordict.set`` for a flat key."""
+    if tensordict._batch_size or tensordict._device not in (None, value.device) or not is_open(tensordict):
+        tensordict.set(key, value)
+    else:
+        tensordict._tensordict[key] = value
 
 
 def step_mdp_gate(fix: Fix) -> StandIn:
@@ -56,12 +77,14 @@ def next_root(step_mdp: Any, tensordict: TensorDict) -> TensorDict:
             root[key] = value if type(value) is Tensor or not is_tensor_collection(value) else step_copy(value)
         elif dropped[key] is not None:  # only a part of it is dropped
             return step_mdp(tensordict)
+    following = assembled(root, tensordict._device, tensordict._batch_size)
     outputs = entries["next"]._tensordict
-    for key in step_mdp.keys_from_next:
-        if type(value := outputs.get(key)) is not Tensor:  # such as a key that a transform writes only at reset
-            return step_mdp(tensordict)
-        root[key] = value
-    return assembled(root, tensordict._device, tensordict._batch_size)
+    for key, nested in step_mdp.keys_from_next.items():
+        if type(value := outputs.get(key)) is Tensor and nested is None:
+            root[key] = value
+        else:
+            step_mdp._grab_and_place({key: nested}, entries["next"], following, step_mdp._allow_absent_keys)
+    return following
 
 
 def step_copy(step: Any) -> Any:

@@ -16,7 +16,7 @@ from torchrl_devicefix.envs.dm_control.fast.stepper import FIX, Stepper, raised_
 from torchrl_devicefix.envs.stepping import transitions
 from torchrl_devicefix.envs.stepping.random_action import RandomActions
 from torchrl_devicefix.envs.stepping.stacking import Steps
-from torchrl_devicefix.envs.stepping.stepper import FLAGS
+from torchrl_devicefix.envs.stepping.transitions import FLAGS
 from torchrl_devicefix.simulation.watch import has_stepped, stepping
 from torchrl_devicefix.swap import Upstream, fix
 from torchrl_devicefix.swap.steering import is_called_by

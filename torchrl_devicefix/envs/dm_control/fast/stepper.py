@@ -15,7 +15,8 @@ from torchrl_devicefix.envs.dm_control.fast import frame_skip
 from torchrl_devicefix.envs.dm_control.fast.suite_step import LAST, SuiteStep
 from torchrl_devicefix.envs.dm_control.tasks.review import is_suite_task
 from torchrl_devicefix.envs.stepping.output_pool import OutputPool
-from torchrl_devicefix.envs.stepping.stepper import ARRAY_SPECS, FLAGS, DirectStepper, Step
+from torchrl_devicefix.envs.stepping.stepper import ARRAY_SPECS, DirectStepper, Step
+from torchrl_devicefix.envs.stepping.transitions import FLAGS
 from torchrl_devicefix.swap import Fix, StandIn
 
 FIX = Fix(
