@@ -14,6 +14,8 @@ from torchrl_devicefix.collectors.devices import spreads_entries
 from torchrl_devicefix.collectors.resume import within_a_batch
 from torchrl_devicefix.devices.backends import CPU, stages_uploads
 from torchrl_devicefix.devices.step_mover import StepMover
+from torchrl_devicefix.envs.stepping.flags import is_any_set
+from torchrl_devicefix.envs.stepping.transitions import is_open, step_copy
 from torchrl_devicefix.swap import Fix, StandIn, Upstream, fix
 
 FIX = Fix(
@@ -73,7 +75,7 @@ def _collect(collector: Any) -> list[TensorDictBase]:
         collector._carrier = following.clear_device_() if collector._carrier_has_no_device else following
         if collector.track_traj_ids:
             _carry_ids_over(carrier, following)
-            if _may_have_ended(outcome, done_keys):
+            if _may_have_ended(env, outcome, done_keys):
                 collector._update_traj_ids(stepped)
     return steps
 
@@ -100,28 +102,28 @@ def _act(collector: Any, carrier: TensorDictBase, mover: StepMover) -> None:
 def _carry_ids_over(carrier: TensorDictBase, following: TensorDictBase) -> None:
     """Give the next step a shallow copy of the ``collector`` entry, without the checks that it has passed before."""
     ids = carrier._get_str("collector", None)
-    plain = type(following) is TensorDict and type(ids) is TensorDict and list(ids._tensordict) == ["traj_ids"]
-    if plain and following.device in (None, ids.device) and not (following.is_locked or following._has_names()):
-        entries = dict(ids._tensordict)
-        following._tensordict["collector"] = TensorDict._new_unsafe(entries, ids.batch_size, ids.device, nested=False)
+    plain = (
+        type(following) is type(ids) is TensorDict and following._batch_size == ids._batch_size and not ids._has_names()
+    )
+    if plain and following._device in (None, ids._device) and is_open(following) and not following._has_names():
+        following._tensordict["collector"] = step_copy(ids)
     else:
         following.set("collector", ids.copy())
 
 
-def _deciding_done_keys(env: Any) -> list[str] | None:
+def _deciding_done_keys(env: Any) -> tuple[str, ...] | None:
     """The flags that tell whether an episode has ended, unless some are nested."""
-    return env.done_keys if all(isinstance(key, str) for key in env.done_keys) else None
+    return tuple(env.done_keys) if all(isinstance(key, str) for key in env.done_keys) else None
 
 
-def _may_have_ended(outcome: TensorDictBase, done_keys: list[str] | None) -> bool:
-    if done_keys is None:
+def _may_have_ended(env: Any, outcome: TensorDictBase, done_keys: tuple[str, ...] | None) -> bool:
+    if (
+        done_keys is None
+        or type(outcome) is not TensorDict
+        or not all(map(outcome._tensordict.__contains__, done_keys))
+    ):
         return True
-    for key in done_keys:
-        flag = outcome._get_str(key, None)
-        # Asking an accelerator costs a wait a flag, and upstream's check needs just one.
-        if flag is None or not flag.is_cpu or (flag.item() if flag.numel() == 1 else flag.any()):
-            return True
-    return False
+    return is_any_set(env, outcome, done_keys)
 
 
 def _stack(collector: Any, steps: list[TensorDictBase]) -> TensorDictBase:

@@ -19,7 +19,7 @@ from torchrl_devicefix.envs.stepping.adapter import Adapter
 from torchrl_devicefix.envs.stepping.output_pool import SpareOutputs
 from torchrl_devicefix.envs.stepping.stepper import ARRAY_SPECS, NUMPY_DTYPES, DirectStepper, Step
 from torchrl_devicefix.envs.stepping.transitions import FLAGS
-from torchrl_devicefix.swap import Fix, StandIn, shared
+from torchrl_devicefix.swap import Fix, StandIn, Upstream, fix, shared
 from torchrl_devicefix.swap.overrides import stock_attribute
 
 FIX = Fix(
@@ -35,6 +35,7 @@ StandIn(FIX, TensorSpec, "_encode_eager")  # for the review of its source
 _STOCK_ENCODE = stock_attribute(TensorSpec, "_encode_eager")
 _ARRAY_ACTIONS = StandIn(FIX, TensorSpec, "to_numpy")
 _ONE_HOT_ACTIONS = StandIn(FIX, OneHot, "to_numpy")
+_LOOK_UP = StandIn(FIX, stock.GymWrapper, "__dir__", wraps=("__getattr__",))
 _BOOLS = {bool, np.bool_}
 _NUMBERS = {float, int, np.float64, np.float32}
 _COUNTS = {torch.bool, torch.int64}
@@ -51,8 +52,8 @@ class _Stepper(DirectStepper):
     def __init__(self, env: Any) -> None:
         super().__init__(env)
         observation = next(iter(env.observation_spec.items()), (None, None))
-        if self.objection is not None or env._is_batched or observation[1] is None:
-            self.objection = self.objection or "the env is a vector env, or has no observation"
+        if self.objection is not None or observation[1] is None:
+            self.objection = self.objection or "the env has no observation"
             return
         self._key, self._observation_spec = observation  # where an observation goes that is no dict
         self._action_spec, self._reward_spec = env.full_action_spec[self.action_key], env.reward_spec
@@ -60,7 +61,7 @@ class _Stepper(DirectStepper):
         self._details = self._read_details()
 
         actions = self._action_spec
-        self._takes_an_index = isinstance(env.action_spec, OneHot | Categorical)
+        self._takes_an_index = isinstance(env.action_spec, OneHot | Categorical) and not env._is_batched
         self._takes_an_array = type(actions) in ARRAY_SPECS and _ARRAY_ACTIONS.holds(actions)
         is_one_hot = type(actions) is OneHot and not actions.use_register and _ONE_HOT_ACTIONS.holds(actions)
         self._takes_the_hot_index = is_one_hot and self._takes_an_index
@@ -87,30 +88,30 @@ class _Stepper(DirectStepper):
         return self._action_spec.to_numpy, seen.encode, seen.dtype, seen.shape, paid.encode, paid.dtype, paid.shape
 
     def act(self, env: Any, action: Tensor) -> Step:
-        observation, reward, flags, _ = frame = self._simulate(env, action)
-        if flags or not self.on_host or not self._is_plain(env, observation, reward):
+        is_array = self._takes_an_array and action.dtype in NUMPY_DTYPES
+        native = action.numpy(force=True) if is_array else self._native(action)
+        observation, reward, flags, _ = frame = self._simulate(env, native)
+        if flags or not self.on_host or not self._needs_no_encoding(env, observation, reward):
             return self._outputs(env, frame)
         return self._spares.filled(observation, reward), True
 
-    def act_into(self, env: Any, action: Tensor, rows: dict[str, np.ndarray], index: int) -> Any:
-        observation, reward, flags, _ = frame = self._simulate(env, action)
-        if type(flags) is dict or not self._is_plain(env, observation, reward):
+    def act_into(self, env: Any, action: np.ndarray, rows: dict[str, np.ndarray], index: int) -> Any:
+        native = action if self._takes_an_array else self._native(from_numpy(action))
+        observation, reward, flags, _ = frame = self._simulate(env, native)
+        if type(flags) is dict or not self._needs_no_encoding(env, observation, reward):
             return self._outputs(env, frame)[0]
         rows[self._key][index], rows["reward"][index] = observation, reward
         for flag in flags:
             rows[flag][index] = True
         return None
 
+    def _native(self, action: Tensor) -> Any:
+        if self._takes_the_hot_index and action.dtype in _COUNTS and action.ndim == 1:
+            return (values := action.tolist()).index(max(values))
+        array = self._action_spec.to_numpy(action, safe=False)
+        return int(array) if self._takes_an_index and array.size == 1 else array
+
     def _simulate(self, env: Any, action: Any) -> _Frame:
-        if not env._convert_actions_to_numpy:
-            pass
-        elif self._takes_an_array and action.dtype in NUMPY_DTYPES:
-            action = action.numpy(force=True)
-        elif self._takes_the_hot_index and action.dtype in _COUNTS and action.ndim == 1:
-            action = (values := action.tolist()).index(max(values))
-        else:
-            action = self._action_spec.to_numpy(action, safe=False)
-            action = int(action) if self._takes_an_index and action.size == 1 else action
         total = 0
         flags: Any
         for _ in range(env.wrapper_frame_skip):
@@ -130,7 +131,7 @@ class _Stepper(DirectStepper):
                 break
         return observation, total, flags, info
 
-    def _is_plain(self, env: Any, observation: Any, reward: Any) -> bool:
+    def _needs_no_encoding(self, env: Any, observation: Any, reward: Any) -> bool:
         """Whether the specs would take both as they are, and nothing reads the info."""
         return (
             type(observation) is np.ndarray
@@ -192,7 +193,7 @@ def _read_info(env: Any, info: Any, outputs: Any) -> Any:
 def _has_options(env: Any) -> str | None:
     if tensor_specs._CHECK_SPEC_ENCODE or _device.CURRENT_DEVICE is not None:
         return "torchrl is checking every value against its spec, or torch has a default device"
-    return None
+    return None if env._convert_actions_to_numpy else "the env passes actions as tensors"
 
 
 _ADAPTER = Adapter(
@@ -202,4 +203,11 @@ _ADAPTER = Adapter(
 
 @shared(**_ADAPTER.overrides())
 class _FastStep(stock.GymWrapper):
-    pass
+    @fix(FIX)
+    def __getattr__(self, upstream: Upstream, name: str) -> Any:
+        # Upstream lists and sorts all attributes twice, and transforms such as EndOfLifeTransform ask at every step.
+        if not _LOOK_UP.holds(self) or name.startswith("__") or hasattr(type(self), name):
+            return upstream(name)
+        own = self.__dict__
+        is_own = "_env" not in own or any(name in own.get(kind, ()) for kind in ("_modules", "_parameters", "_buffers"))
+        return upstream(name) if is_own or name in own else getattr(own["_env"], name)

@@ -144,9 +144,9 @@ class Adapter(Generic[_S]):
     def _write_next(self, env: Any, stepper: Stepper, tensordict: Any, step: Step) -> bool:
         """Returns whether the outputs are plain."""
         outputs, is_midway = step
-        is_current = self._name in env._cache  # a step may change the specs
+        is_current = env._cache.get(self._name) is stepper  # a step may change the specs
         if not (is_current and (is_midway or stepper.is_complete(outputs))):
-            outputs = env._step_proc_data(outputs)
+            outputs = stepper.completed(env, outputs) if is_current else env._step_proc_data(outputs)
             is_current = is_current and stepper.is_complete(outputs)
         if is_current and _takes(tensordict, outputs):
             tensordict._tensordict["next"] = outputs

@@ -12,9 +12,11 @@ from torch.compiler import is_compiling
 from torchrl.data import Bounded, Composite
 from torchrl.envs import EnvBase
 
+from torchrl_devicefix.devices.backends import CPU
 from torchrl_devicefix.envs.stepping.stepper import Cached
 from torchrl_devicefix.swap import Fix, StandIn, Upstream, fix_function
 
+_FLOATS = (torch.float32, torch.float64)
 _SAMPLER = "sampler of actions"
 
 
@@ -25,6 +27,9 @@ class HostSampler(Cached):
         self._spec, self._bounds = spec, tuple(spec.space)
         self._low, self._high = (bound.numpy(force=True) for bound in self._bounds)
         self._limits = (self._low.tobytes(), self._high.tobytes())
+        self.is_exact = _is_simply_scaled(spec)
+        if not self.is_exact:
+            return
         self._span = self._high - self._low
         uniform = torch.empty(spec.shape, dtype=spec.dtype, device="cpu")
         self._draw, self._unit = uniform.uniform_, uniform.numpy()
@@ -57,13 +62,15 @@ class RandomActions:
 
     def host_sampler(self, env: Any, spec: Any) -> HostSampler | None:
         """A sampler for the env's action spec, if the spec allows one."""
-        if not (isinstance(spec, Bounded) and self._bounded.holds(spec)):
+        if not (isinstance(spec, Bounded) and spec.dtype in _FLOATS and spec.device == CPU):
+            return None
+        if not self._bounded.holds(spec):
             return None
         cache = env.__dict__.get("_cache", {})
         if (sampler := cache.get(_SAMPLER)) is None or not sampler.is_current(spec):
             with torch.inference_mode(False):  # its scratch tensor is written in any mode
-                sampler = cache[_SAMPLER] = HostSampler(spec) if _is_simply_scaled(spec) else None
-        return sampler
+                sampler = cache[_SAMPLER] = HostSampler(spec)
+        return sampler if sampler.is_exact else None
 
     def _rand_action(self, env: Any, upstream: Upstream, tensordict: Any = None) -> Any:
         if is_compiling() or type(tensordict) is not TensorDict or tensordict._batch_size:
@@ -81,8 +88,6 @@ class RandomActions:
 
 def _is_simply_scaled(spec: Any) -> bool:
     """Whether rounding can cross no bound, so that upstream's clipping does not matter."""
-    if spec.device is None or spec.device.type != "cpu" or spec.dtype not in (torch.float32, torch.float64):
-        return False
     low, high = spec.space
     if not low.dtype == high.dtype == spec.dtype or not spec.shape or (span := high - low).shape != spec.shape:
         return False

@@ -58,11 +58,12 @@ def _step_all(env: Any, workers: list[Any], tensordict: Any) -> TensorDict | Non
         return None
     entries, action = buffer._tensordict, tensordict._tensordict.get("action")
     rows = {key: tensor.numpy() for key, tensor in entries.items()}
-    if type(action) is torch.Tensor and action.dtype is not torch.bfloat16 and (steppers := _steppers(workers, rows)):
+    if type(action) is torch.Tensor and action.dtype in NUMPY_DTYPES and (steppers := _steppers(workers, rows)):
         for flag in FLAGS:
             rows[flag].fill(False)
-        for index, (worker, stepper, own) in enumerate(zip(workers, steppers, action.cpu().unbind(0), strict=True)):
-            if (unusual := stepping(worker, stepper.act_into, worker, own, rows, index)) is not None:
+        actions = action.numpy(force=True)
+        for index, (worker, stepper) in enumerate(zip(workers, steppers, strict=True)):
+            if (unusual := stepping(worker, stepper.act_into, worker, actions[index, ...], rows, index)) is not None:
                 _write(unusual, buffer, rows, index)
     elif device in HOST and all(worker.device == device for worker in workers):
         for index, (worker, inputs) in enumerate(zip(workers, tensordict.copy(), strict=True)):

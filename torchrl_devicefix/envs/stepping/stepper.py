@@ -16,7 +16,7 @@ from torchrl.envs.batched_envs import BatchedEnvBase
 from torchrl_devicefix.devices.backends import CPU
 from torchrl_devicefix.devices.packing import upload_packed
 from torchrl_devicefix.envs.stepping.flags import note_uploaded_flags
-from torchrl_devicefix.envs.stepping.transitions import FLAGS, NO_BATCH, assembled
+from torchrl_devicefix.envs.stepping.transitions import FLAGS, NO_BATCH, assembled, is_open
 from torchrl_devicefix.simulation.watch import stepping
 
 HOST = (None, CPU)
@@ -52,16 +52,17 @@ class Stepper(Cached):
     def __init__(self, env: Any) -> None:
         self.device: torch.device | None = env.device
         self.shape: torch.Size = env.batch_size
-        self.flags = tuple(env.full_done_spec.keys())
-        self.objection: str | None = None
-        specs = [*env.full_reward_spec.items(), *env.full_done_spec.items()]
-        if not env._simple_done or any(spec is None or isinstance(spec, Composite) for _, spec in specs):
-            self.objection = "the env's reward or its done flags are nested"
-        elif env.full_done_spec.shape != self.shape:
-            self.objection = "the env's done flags have a batch size of their own"
-        else:
-            self._shapes = [(key, spec.shape) for key, spec in specs]
         self._is_watched = is_watched(env)
+        self.objection: str | None = None
+        rewards, flags = env.full_reward_spec, env.full_done_spec
+        specs = [*rewards.items(), *flags.items()] if type(rewards) is type(flags) is Composite else []
+        if not specs or any(spec is None or isinstance(spec, Composite) for _, spec in specs) or not env._simple_done:
+            self.objection = "the env's reward or its done flags are nested"
+        elif flags.shape != self.shape or any(-1 in spec.shape for _, spec in specs):
+            self.objection = "the env's done flags have a batch size of their own, or its reward has no fixed shape"
+        else:
+            self.flags = tuple(flags.keys())
+            self._shapes = [(key, spec.shape) for key, spec in specs]
 
     def is_current(self, env: Any) -> bool:
         """False after a change that leaves torchrl's cache as it is."""
@@ -73,13 +74,31 @@ class Stepper(Cached):
 
     def is_complete(self, outputs: Any) -> bool:
         """Whether the outputs are a plain tensordict with the reward and every flag in the shapes of their specs."""
-        if type(outputs) is not TensorDict or outputs._batch_size != self.shape or outputs._has_names():
+        if not self._is_plain(outputs):
             return False
         entries = outputs._tensordict
         for key, shape in self._shapes:
             if type(value := entries.get(key)) is not Tensor or value.shape != shape:
                 return False
         return True
+
+    def completed(self, env: Any, outputs: Any) -> Any:
+        """Do the work of ``_step_proc_data``."""
+        entries = outputs._tensordict if self._is_plain(outputs) and is_open(outputs) else {}
+        has_only_done = "terminated" not in entries and "truncated" not in entries
+        lacks_terminated = has_only_done and self.flags == ("done", "terminated")
+        given = self._shapes[:-1] if lacks_terminated else self._shapes
+        if not all(_can_take(entries.get(key), shape) for key, shape in given):
+            return env._step_proc_data(outputs)
+        for key, shape in given:
+            if (value := entries[key]).shape != shape:
+                entries[key] = value.reshape(shape) if key in self.flags else value.view(shape)
+        if lacks_terminated:
+            entries["terminated"] = entries["done"]
+        return outputs
+
+    def _is_plain(self, outputs: Any) -> bool:
+        return type(outputs) is TensorDict and outputs._batch_size == self.shape and not outputs._has_names()
 
     def run_hooks(self, env: Any, stepped: Any, root: Any) -> Any:
         """Do the work of ``_post_step_mdp_hooks``, for an env that has them."""
@@ -98,10 +117,11 @@ class DirectStepper(Stepper, abc.ABC):
         self.on_host = self.device in HOST
         self._simulator = env._env
         self.layout: Layout | None = None
+        if self.objection is not None:
+            return
         flags = dict(env.full_done_spec.items())
         if not (
-            self.objection is None
-            and self.shape == NO_BATCH
+            self.shape == NO_BATCH
             and env.reward_keys == ["reward"]
             and len(env.action_keys) == 1
             and isinstance(env.action_key, str)
@@ -127,7 +147,7 @@ class DirectStepper(Stepper, abc.ABC):
         """Take a step with this action."""
 
     @abc.abstractmethod
-    def act_into(self, env: Any, action: Tensor, rows: dict[str, np.ndarray], index: int) -> Any:
+    def act_into(self, env: Any, action: np.ndarray, rows: dict[str, np.ndarray], index: int) -> Any:
         """Take a step, and write it at ``index`` into arrays that have ``layout``, and whose flags are clear.
 
         Returns:
@@ -152,6 +172,10 @@ def direct_stepper(env: Any) -> DirectStepper | None:
     """What may take the place of this env's ``_step``, if its library has an adapter and that fix is on."""
     find = getattr(type(env), "_direct_stepper", None)
     return None if find is None else find(env)
+
+
+def _can_take(value: Any, shape: torch.Size) -> bool:
+    return type(value) is Tensor and not value.is_nested and value.numel() == shape.numel() > 0
 
 
 def _is_array(spec: Any, device: torch.device | None) -> bool:

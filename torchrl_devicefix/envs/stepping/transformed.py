@@ -80,6 +80,9 @@ class _TransformedStepper(Stepper):
             return stepping(self._base, self._step, env, tensordict), False
         return self._step(env, tensordict), False
 
+    def completed(self, env: Any, outputs: Any) -> Any:
+        return env._step_proc_data(outputs)  # which leaves the flags of a TransformedEnv alone
+
     def run_hooks(self, env: Any, stepped: Any, root: Any) -> tuple[Any, Any]:
         for transform in _transforms_of(env):
             stepped, root = transform._post_step_mdp_hooks(stepped, root)

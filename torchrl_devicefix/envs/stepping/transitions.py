@@ -50,7 +50,8 @@ def is_open(tensordict: TensorDict) -> bool:
 
 def put(tensordict: TensorDict, key: Any, value: Tensor) -> None:
     """``tensordict.set`` for a flat key."""
-    if tensordict._batch_size or tensordict._device not in (None, value.device) or not is_open(tensordict):
+    device = tensordict._device
+    if tensordict._batch_size or (device is not None and device != value.device) or not is_open(tensordict):
         tensordict.set(key, value)
     else:
         tensordict._tensordict[key] = value

@@ -88,23 +88,27 @@ def _mark_as_later(tracker: Any, upstream: Upstream, next_tensordict: Any) -> An
 def _normalise(norm: Any, upstream: Upstream, next_tensordict: Any) -> Any:
     if not (_NORM.holds(norm) and type(next_tensordict) is type(norm._td) is TensorDict):
         return upstream(next_tensordict)
-    key, out_key, kept = _only(norm.in_keys), _only(norm.out_keys), norm._td._tensordict
-    value = next_tensordict._tensordict.get(key)
-    if out_key is None or type(value) is not Tensor or (total := kept.get(f"{key}_sum")) is None:
+    keys, entries, kept = norm.in_keys, next_tensordict._tensordict, norm._td._tensordict
+    if next_tensordict._batch_size or keys != norm.out_keys or not all(_is_like(entries, kept, key) for key in keys):
         return upstream(next_tensordict)
-    if value.shape != total.shape or value.device != total.device or next_tensordict._batch_size:
-        return upstream(next_tensordict)
-    squares, count, lock = kept[f"{key}_ssq"], kept[f"{key}_count"], norm.lock
-    if lock is not None:
+    if (lock := norm.lock) is not None:
         lock.acquire()
     try:
-        if not norm.frozen:
-            for statistic, news in ((total, value), (squares, value.pow(2)), (count, 1)):
-                statistic.mul_(norm.decay).add_(news)
-        mean = total / count
-        deviation = (squares / count - mean.pow(2)).clamp_min(norm.eps).sqrt().clamp_min(norm.eps)
-        put(next_tensordict, out_key, (value - mean) / deviation)
+        for key in keys:
+            value, total, squares, count = entries[key], kept[f"{key}_sum"], kept[f"{key}_ssq"], kept[f"{key}_count"]
+            if not norm.frozen:
+                for statistic, news in ((total, value), (squares, value.pow(2)), (count, 1)):
+                    statistic.mul_(norm.decay).add_(news)
+            mean = total / count
+            deviation = (squares / count - mean.pow(2)).clamp_min(norm.eps).sqrt().clamp_min(norm.eps)
+            put(next_tensordict, key, (value - mean) / deviation)
     finally:
         if lock is not None:
             lock.release()
     return next_tensordict
+
+
+def _is_like(entries: dict[str, Any], statistics: dict[str, Any], key: Any) -> bool:
+    """Whether this entry has statistics already, of its own shape and on its device."""
+    value, total = entries.get(key), statistics.get(f"{key}_sum")
+    return type(value) is Tensor and total is not None and (value.shape, value.device) == (total.shape, total.device)

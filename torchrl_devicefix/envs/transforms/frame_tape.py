@@ -11,10 +11,11 @@ from typing import Any
 
 import torch
 import torchrl.envs
-from tensordict import TensorDictBase
+from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from torchrl_devicefix.devices.backends import is_being_captured
+from torchrl_devicefix.envs.stepping.transitions import put
 from torchrl_devicefix.swap import Fix, StandIn, Upstream, fix
 
 FIX = Fix(
@@ -25,11 +26,12 @@ FIX = Fix(
 
 
 def _has_rare_options(transform: Any) -> str | None:
-    in_keys, out_keys = transform.in_keys, transform.out_keys
-    if transform.future or transform.mask_key is not None:
-        return "a CatFrames has future or mask_key"
+    return "a CatFrames has future or mask_key" if transform.future or transform.mask_key is not None else None
+
+
+def _has_rare_keys(in_keys: list[Any], out_keys: list[Any]) -> bool:
     chained = len(in_keys) > 1 and any(key in out_keys[:position] for position, key in enumerate(in_keys))
-    return "a CatFrames reads a key that it writes" if chained or len(in_keys) != len(out_keys) else None
+    return (chained or len(in_keys) != len(out_keys)) and not _CALL.decline("a CatFrames reads a key that it writes")
 
 
 _CALL = StandIn(FIX, torchrl.envs.CatFrames, wraps=("_call",), unless=_has_rare_options)
@@ -95,6 +97,18 @@ def _tape_for(buffer: Any, frame: Any, length: int, dim: int) -> _Tape | None:
     return tape if frame.shape == tape.frame_shape else None
 
 
+def _slide_one_on_the_host(transform: Any, data: Any) -> bool:
+    """The usual step, of one flat key, where no graph can be recording. Returns whether this was one."""
+    in_keys, out_keys = transform.in_keys, transform.out_keys
+    if type(data) is not TensorDict or not len(in_keys) == len(out_keys) == 1 or type(out_keys[0]) is not str:
+        return False
+    buffer, frame = transform._buffers.get(f"_cat_buffers_{in_keys[0]}"), data._tensordict.get(in_keys[0])
+    if buffer is None or not buffer.is_cpu or (tape := _tape_for(buffer, frame, transform.N, transform.dim)) is None:
+        return False
+    put(data, out_keys[0], tape.push(buffer, frame))
+    return True
+
+
 def _watch(buffer: Tensor) -> None:
     key = id(buffer)
     _watched[key] = weakref.ref(buffer, lambda _: _forget(key))
@@ -126,9 +140,12 @@ def _take_off_tapes(transform: Any) -> None:
 class SlidingCatFrames(torchrl.envs.CatFrames):
     @fix(FIX)
     def _call(self, upstream: Upstream, next_tensordict: TensorDictBase, _reset: Tensor | None = None) -> Any:
+        may_slide = _reset is None and _CALL.holds(self)
+        if may_slide and _slide_one_on_the_host(self, next_tensordict):
+            return next_tensordict
         if not torch.compiler.is_compiling():
             _stop_if_captured(self)
-        if _reset is not None or not _CALL.holds(self):
+        if not may_slide or _has_rare_keys(self.in_keys, self.out_keys):
             return upstream(next_tensordict, _reset)
         pushes = []
         for key in self.in_keys:

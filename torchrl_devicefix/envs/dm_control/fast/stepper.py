@@ -90,7 +90,11 @@ class Stepper(DirectStepper):
         return arrays
 
     def act(self, env: Any, action: torch.Tensor) -> Step:
-        time_step, reward = self.simulate(env, self._native(env, action))
+        if self._is_suite_task and action.is_cpu:
+            native = np.array(action.tolist())  # the task only copies it into float64, and this way is the cheapest
+        else:
+            native = action.numpy(force=True) if self.action_is_array else env.read_action(action)
+        time_step, reward = self.simulate(env, native)
         if time_step.step_type != LAST and self._pool is not None:
             outputs = self._pool.filled(time_step.observation, reward)
             if outputs is not None:
@@ -103,18 +107,15 @@ class Stepper(DirectStepper):
             self._pool = OutputPool(arrays, time_step.observation, self.device)
         return self.delivered(env, {key: torch.from_numpy(array) for key, array in arrays.items()}, raised), not raised
 
-    def act_into(self, env: Any, action: torch.Tensor, rows: dict[str, np.ndarray], index: int) -> None:
-        frame, reward = self.simulate(env, self._native(env, action))
+    def act_into(self, env: Any, action: np.ndarray, rows: dict[str, np.ndarray], index: int) -> None:
+        frame, reward = self.simulate(
+            env, action if self.action_is_array else env.read_action(torch.from_numpy(action))
+        )
         rows["reward"][index] = reward
         for key, value in (frame.observation if self._has_native_shapes else self.read(frame, reward)).items():
             rows[key][index] = value
         for flag in raised_flags(frame):
             rows[flag][index] = True
-
-    def _native(self, env: Any, action: torch.Tensor) -> Any:
-        if self._is_suite_task and action.is_cpu:
-            return np.array(action.tolist())  # the task only copies it into float64, and this way is the cheapest
-        return action.numpy(force=True) if self.action_is_array else env.read_action(action)
 
 
 def raised_flags(time_step: Any) -> tuple[str, ...]:
