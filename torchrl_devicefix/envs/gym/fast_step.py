@@ -36,6 +36,7 @@ _STOCK_ENCODE = stock_attribute(TensorSpec, "_encode_eager")
 _ARRAY_ACTIONS = StandIn(FIX, TensorSpec, "to_numpy")
 _ONE_HOT_ACTIONS = StandIn(FIX, OneHot, "to_numpy")
 _LOOK_UP = StandIn(FIX, stock.GymWrapper, "__dir__", wraps=("__getattr__",))
+_REGISTRIES = ("_modules", "_parameters", "_buffers")
 _BOOLS = {bool, np.bool_}
 _NUMBERS = {float, int, np.float64, np.float32}
 _COUNTS = {torch.bool, torch.int64}
@@ -51,7 +52,7 @@ The flags are the names of those that are set, or a dict of tensors if the env g
 class _Stepper(DirectStepper):
     def __init__(self, env: Any) -> None:
         super().__init__(env)
-        observation = next(iter(env.observation_spec.items()), (None, None))
+        observation: Any = next(iter(env.observation_spec.items()), (None, None))
         if self.objection is not None or observation[1] is None:
             self.objection = self.objection or "the env has no observation"
             return
@@ -201,13 +202,16 @@ _ADAPTER = Adapter(
 )
 
 
-@shared(**_ADAPTER.overrides())
+def _look_up(env: Any, upstream: Upstream, name: str) -> Any:
+    """Upstream lists and sorts all attributes twice, and transforms such as EndOfLifeTransform ask at every step."""
+    if not _LOOK_UP.holds(env) or name.startswith("__") or hasattr(type(env), name):
+        return upstream(name)
+    own = env.__dict__
+    if "_env" not in own or name in own or any(name in own.get(kind, ()) for kind in _REGISTRIES):
+        return upstream(name)
+    return getattr(own["_env"], name)
+
+
+@shared(**_ADAPTER.overrides(), __getattr__=fix(FIX)(_look_up))
 class _FastStep(stock.GymWrapper):
-    @fix(FIX)
-    def __getattr__(self, upstream: Upstream, name: str) -> Any:
-        # Upstream lists and sorts all attributes twice, and transforms such as EndOfLifeTransform ask at every step.
-        if not _LOOK_UP.holds(self) or name.startswith("__") or hasattr(type(self), name):
-            return upstream(name)
-        own = self.__dict__
-        is_own = "_env" not in own or any(name in own.get(kind, ()) for kind in ("_modules", "_parameters", "_buffers"))
-        return upstream(name) if is_own or name in own else getattr(own["_env"], name)
+    pass

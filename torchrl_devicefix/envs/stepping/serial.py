@@ -90,7 +90,7 @@ def _steppers(workers: list[Any], rows: _Rows) -> list[DirectStepper] | None:
 
 
 def _write(outputs: Any, buffer: Any, rows: _Rows, index: int) -> None:
-    found = outputs._tensordict if type(outputs) is TensorDict else {}
+    found: Any = outputs._tensordict if type(outputs) is TensorDict else {}
     for key, row in rows.items():
         array = value.numpy(force=True) if _is_array(value := found.get(key)) else None
         if array is None or array.shape != row.shape[1:] or array.dtype != row.dtype:
