@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tensordict import TensorDict, TensorDictBase
 from torchrl import data
+from torchrl.data.replay_buffers.replay_buffers import base
 
 from tests.data.builders import KINDS, filled, steps
 from tests.stock import stock_torchrl
@@ -158,12 +159,35 @@ def test_any_index_reads_what_it_does_on_stock(name, length):
         assert ours == read()
 
 
-@pytest.mark.parametrize("holder", ["instance", data.TensorDictReplayBuffer, data.ReplayBuffer])
-def test_a_patched_method_runs(holder):
-    buffer = filled("prioritized")
-    holder, name = (buffer if holder == "instance" else holder), "sample" if holder is data.ReplayBuffer else "_sample"
-    with mock.patch.object(holder, name, side_effect=KeyError("patched")), pytest.raises(KeyError, match="patched"):
+PATCHED = {
+    "a buffer": lambda buffer: (buffer, "_sample"),
+    "a storage": lambda buffer: (buffer.storage, "get"),
+    "a sampler": lambda buffer: (buffer.sampler, "sample"),
+    "its class": lambda buffer: (type(buffer), "_sample"),
+    "a base of its class": lambda buffer: (data.ReplayBuffer, "sample"),
+    "a base of the storage's class": lambda buffer: (data.TensorStorage, "get"),
+    "the sampler's class": lambda buffer: (type(buffer.sampler), "sample"),
+}
+
+
+@pytest.mark.parametrize("name", ["uniform", "prioritized"])
+@pytest.mark.parametrize("place", PATCHED)
+def test_a_patched_method_runs(place, name):
+    buffer = filled(name)
+    with mock.patch.object(*PATCHED[place](buffer), side_effect=KeyError("patched")), pytest.raises(KeyError):
         buffer.sample()
+
+
+@pytest.mark.fixes(FIX)
+@pytest.mark.parametrize("name", ["uniform", "memmap", "epochs", "tensor"])
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_plain_buffer_only_draws_reads_and_counts(name, shared):
+    buffer = filled(name, rounds=1, shared=shared)
+    with mock.patch.object(base, "tree_map", side_effect=base.tree_map) as spy:
+        buffer.sample(return_info=True)
+    assert not spy.called and buffer._counter_value(buffer._sampled_item_count_value) == 4 + (
+        1 if name == "epochs" else 4
+    )
 
 
 @pytest.mark.parametrize("name", ["uniform", "epochs", "prioritized"])

@@ -23,7 +23,8 @@ FIX = Fix(
     remedy="It takes one walk.",
     not_needed="objectives.plain:older_tensordict",
 )
-_TO_MODULE = StandIn(FIX, TensorDict, "_to_module")
+StandIn(FIX, TensorDict, "_to_module")
+_WALK = convert._Conversion._to_module
 StandIn(FIX, convert._Conversion, wraps=("to_module",))
 StandIn(FIX, convert, "_swap_into_module", "_set_tensor_dict", "_replaced_entries", wraps=("_restore_module",))
 
@@ -48,7 +49,7 @@ def _to_module(self: Any, upstream: Upstream, *args: Any, **kwargs: Any) -> Any:
         return upstream(*args, **kwargs)
     done = _Exchanges(kwargs)
     done.tensors, done.links = [], []
-    if not _TO_MODULE.holds(params) or (former := _plan(params, args[0], preserves, done, set())) is None:
+    if TensorDict._to_module is not _WALK or (former := _plan(params, args[0], preserves, done, set())) is None:
         return upstream(*args, **kwargs)
     for name, before, now, _, new, _, _ in done.tensors:
         del before[name]

@@ -6,7 +6,9 @@ which frees the old device. Any other, such as one that has only loaded its stat
 
 from __future__ import annotations
 
+import functools
 import importlib
+import weakref
 from typing import Any
 
 import torch
@@ -29,7 +31,7 @@ FIX = Fix(
 _ON_THE_HOST = ("step", "mu_product")
 _SCALARS = (*_ON_THE_HOST, "eta", "mu")
 
-_stepped = WeakIdKeyDictionary()  # a set
+_stepped: dict[int, weakref.ref[Optimizer]] = {}  # by id, since every step of every optimizer looks itself up
 # For each loss that was asked to move, the devices and dtypes that each parameter has left, by the parameter's id.
 # Not by the parameter itself, which torch could not swap while there is a weak reference to it.
 _ever_left = WeakIdKeyDictionary()
@@ -45,8 +47,9 @@ class TakesOptimizersAlong(stock.LossModule):
         left = {key: before[key] - after[key] for key in weights}
         _ever_left[self] = {key: (places | earlier.get(key, set())) - after[key] for key, places in left.items()}
         _HOOK.register()
-        for optimizer in living(_stepped):
-            _follow(optimizer, left)
+        for reference in list(_stepped.values()):
+            if (optimizer := reference()) is not None:
+                _follow(optimizer, left)
         return result
 
 
@@ -66,11 +69,11 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
 
 @torch.compiler.assume_constant_result  # in a compiled step it runs once, while that is traced
 def _meet(optimizer: Optimizer) -> None:
-    if optimizer not in _stepped:
-        _stepped[optimizer] = None
+    if (key := id(optimizer)) not in _stepped:
+        _stepped[key] = weakref.ref(optimizer, functools.partial(_stepped.pop, key))
         for loss in living(_ever_left) if optimizer.state else ():
             left = _ever_left[loss]
-            _follow(optimizer, {key: left[key] for key in left.keys() & _weights(loss)})
+            _follow(optimizer, {own: left[own] for own in left.keys() & _weights(loss)})
 
 
 def _follow(optimizer: Optimizer, left: dict[int, set[Any]]) -> None:

@@ -71,7 +71,7 @@ def _follow(updater: Any) -> None:
     if torch.compiler.is_compiling():  # tensordict caches nothing here, so that only replaced tensors matter
         if not _holds_current_tensors(updater):
             _select_again(updater)
-    elif not any(mark is updater._targets for mark in _marks(updater)):
+    elif id(updater._targets) not in map(id, _marks(updater)):
         if is_unmarked(FIX) and not _holds_current_tensors(updater):
             changed_results(FIX)
         _select_again(updater)
