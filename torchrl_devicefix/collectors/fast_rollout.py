@@ -16,6 +16,7 @@ from torchrl_devicefix.devices.backends import CPU, stages_uploads
 from torchrl_devicefix.devices.step_mover import StepMover
 from torchrl_devicefix.envs.stepping.flags import is_any_set
 from torchrl_devicefix.envs.stepping.transitions import is_open, step_copy
+from torchrl_devicefix.replaying.policies import act
 from torchrl_devicefix.swap import Fix, StandIn, Upstream, fix
 
 FIX = Fix(
@@ -94,7 +95,7 @@ def _act(collector: Any, carrier: TensorDictBase, mover: StepMover) -> None:
         # The action's way back to a host env waits for the upload too.
         inputs = mover.move(carrier, device, wait=collector.env_device != CPU and not stages_uploads(device))
     with collector._weight_update_lock:
-        outputs = collector._wrapped_policy(inputs)
+        outputs = act(collector._wrapped_policy, inputs)
     if outputs is not carrier:
         carrier.update(outputs, keys_to_update=list(collector._policy_output_keys))
 

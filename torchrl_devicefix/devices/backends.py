@@ -10,11 +10,9 @@ import torch
 
 CPU = torch.device("cpu")
 IN_TREE = ("cuda", "xpu", "mps")
-_KERNEL_SETTINGS = [
-    getattr(torch._C, f"_get_{name}")
-    for name in ("deterministic_algorithms", "mkldnn_enabled", "cudnn_enabled", "cudnn_deterministic")
-    + tuple(f"{kernel}_sdp_enabled" for kernel in ("flash", "mem_efficient", "cudnn", "math"))
-]
+_SWITCHES = ["deterministic_algorithms", "mkldnn_enabled", "cudnn_enabled", "cudnn_deterministic"]
+_SWITCHES += [f"{kernel}_sdp_enabled" for kernel in ("flash", "mem_efficient", "cudnn", "math")]
+_KERNEL_SETTINGS = [getattr(torch._C, f"_get_{name}") for name in _SWITCHES]
 
 
 def is_accelerator(device: torch.device | None) -> bool:

@@ -32,11 +32,6 @@ def _replaying(fix: Fix, method: str) -> Callable[..., Any]:
     return replay
 
 
-def _forget_on_move(self: Any, upstream: Upstream, *args: Any, **kwargs: Any) -> Any:
-    calls.forget(self)
-    return upstream(*args, **kwargs)
-
-
 def _terms() -> list[tuple[Any, str]]:
     """The methods such as ``actor_loss``, which scripts call in place of the loss."""
     exported = {cls for module in (stock, deprecated) for _, cls in inspect.getmembers(module, inspect.isclass)}
@@ -52,6 +47,6 @@ def _terms() -> list[tuple[Any, str]]:
 _BASES: list[tuple[Fix, Any]] = [(LOSSES, stock.LossModule), (ESTIMATORS, ValueEstimatorBase)]
 for _fix, _base in _BASES:
     fix_function(_fix, "__call__", _base)(_replaying(_fix, "__call__"))
-    fix_function(_fix, "_apply", _base)(_forget_on_move)
+    fix_function(_fix, "_apply", _base)(calls.forget_and_move)
 for _loss, _name in _terms():
     fix_function(LOSSES, _name, _loss)(_replaying(LOSSES, f"{_loss.__name__}.{_name}"))

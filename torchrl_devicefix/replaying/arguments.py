@@ -54,7 +54,8 @@ def assembled(entries: dict[str, Any], batch_size: torch.Size, device: Any, name
 
 
 def _tensorclass(cls: type, attributes: dict[str, Any]) -> Any:
-    vars(instance := object.__new__(cls)).update(attributes)
+    instance: Any = object.__new__(cls)
+    vars(instance).update(attributes)
     return instance
 
 

@@ -14,7 +14,17 @@ from torch import Tensor
 from torchrl_devicefix.replaying import surroundings
 from torchrl_devicefix.replaying.purity import NotReplayableError
 from torchrl_devicefix.replaying.recorder import Recorder
-from torchrl_devicefix.replaying.steps import NO_ANSWER, OUTSIDE, Step, Value, found_in, have_the_same_bits, layout_of, replaced
+from torchrl_devicefix.replaying.steps import (
+    NO_ANSWER,
+    OUTSIDE,
+    Step,
+    Value,
+    found_in,
+    have_the_same_bits,
+    layout_of,
+    replaced,
+    share_memory,
+)
 from torchrl_devicefix.replaying.tuning import tuned
 from torchrl_devicefix.replaying.writing import Writer
 
@@ -22,6 +32,7 @@ if TYPE_CHECKING:
     from torchrl_devicefix.replaying.fusing import Use
 
 _MOST_PASSES = 8
+_has_storage = torch._C._has_storage  # a batched gradient has none
 _FREED = (
     "Trying to backward through the graph a second time (or directly access saved tensors after they have already been "
     "freed). Specify retain_graph=True if you need to backward through the graph a second time."
@@ -82,22 +93,22 @@ class Stretch:
     def backward(self, ctx: Any, grads: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
         # Unless the script has named the tensors that it wants gradients for, all are wanted.
         wanted = None if torch.autograd._is_checkpoint_valid() else _wanted(ctx)
-        key = wanted, *[None if grad is None else grad.stride() for grad in grads]
-        is_plain = not torch.is_grad_enabled() and not surroundings.objection()
+        key = wanted, *[None if grad is None else _has_storage(grad) and grad.stride() for grad in grads]
+        is_plain = False not in key and not torch.is_grad_enabled() and not surroundings.objection()
         if is_plain and (known := self._passes.get(key)):
             saved, first = ctx.saved, len(self.saved)
             if ctx.spent & known.mask:
                 raise RuntimeError(_FREED)
             for place in known.watchers:
                 if saved[first + place]._version != ctx.versions[place]:
-                    self._unpack(ctx, [], self.watched[place])
+                    self._unpack(saved, ctx.versions, [], self.watched[place])
             with torch._C._AutoDispatchBelowADInplaceOrView():
                 found = known.replay(grads, saved)
         else:
             found, known = self._through_graph(ctx, grads, wanted, is_plain and len(self._passes) < _MOST_PASSES)
             if known.replay is not _unrecorded:
                 self._passes[key] = known
-            else:
+            elif is_plain or torch.is_grad_enabled():
                 self._use.is_plain = False
         if not torch._C._autograd._get_current_graph_task_keep_graph():
             ctx.spent |= known.mask
@@ -107,17 +118,22 @@ class Stretch:
 
     def _through_graph(self, ctx: Any, grads: Any, wanted: Any, record: bool) -> tuple[list[Any], _Pass]:
         """Go backward through the graph that the call would have built, which is given the tensors that it saved."""
-        create_graph, used, slots = torch.is_grad_enabled(), [], itertools.count()
+        create_graph, slots = torch.is_grad_enabled(), itertools.count()
+        saved = list(ctx.saved)  # a second derivative may need them after this node has let go of them
         if record:  # two places may hold one tensor now, and not the next time
-            grads, distinct = replaced(grads, Tensor, Tensor.detach), {}
-            for slot, value in enumerate(self.saved):
-                if ctx.saved[slot] is not None:
-                    ctx.saved[slot] = distinct.setdefault(value, ctx.saved[slot].detach())
+            grads = replaced(grads, Tensor, Tensor.detach)
+            distinct = {value: own.detach() for value, own in zip(self.saved, saved, strict=False) if own is not None}
+            saved[: len(self.saved)] = [
+                own if own is None else distinct[value] for value, own in zip(self.saved, saved, strict=False)
+            ]
         real = dict(zip(self.edges, ctx.inputs, strict=True)) if create_graph else None
-        graph = self._graph(real, lambda _: next(slots), functools.partial(self._unpack, ctx, used))
+        used: list[int] = []
+        graph = self._graph(real, lambda _: next(slots), functools.partial(self._unpack, saved, ctx.versions, used))
         found: list[Any] = [None] * len(graph.edges)
-        for place, (node, at, _) in enumerate(graph.edges):
+        hooks = [
             node.register_hook(lambda handed, _, place=place, at=at: found.__setitem__(place, handed[at]))
+            for place, (node, at, _) in enumerate(graph.edges)
+        ]
         given = [(output, grad) for output, grad in zip(graph.outputs, grads, strict=True) if grad is not None]
         asked = {edge[2] for place, edge in enumerate(graph.edges) if wanted is None or wanted[place]}
 
@@ -132,10 +148,14 @@ class Stretch:
         expected = run()
         watchers = [place for place, slot in enumerate(self.watched) if slot in used]
         spent = [*set(used), *(len(self.saved) + place for place in watchers)]
-        replay = self._recorded(run, grads, ctx.saved, used, expected) if record else _unrecorded
+        replay = self._recorded(run, grads, saved, used, expected) if record else _unrecorded
+        for hook in hooks:
+            hook.remove()
         return expected, _Pass(replay, spent, sum(1 << slot for slot in set(used)), watchers)
 
-    def _recorded(self, run: Callable[[], Any], grads: Any, saved: list[Any], used: list[int], expected: Any) -> Callable[..., Any]:
+    def _recorded(
+        self, run: Callable[[], Any], grads: Any, saved: list[Any], used: list[int], expected: Any
+    ) -> Callable[..., Any]:
         """The pass as a function, if that gives the same bits."""
         given = list(found_in((grads, saved), Tensor))
         recorder, writer = Recorder(given), Writer()
@@ -150,19 +170,19 @@ class Stretch:
         writer.names = {recorder.value_of(tensor): name for tensor, name in places}
         try:
             lines = [*writer.body(steps, set(found_in(found, Value)), False), f"return {writer.text(found)}"]
-        except NotReplayableError:
+            replay = writer.function("grads, saved", lines)
+            with torch._C._AutoDispatchBelowADInplaceOrView():
+                return replay if all(map(have_the_same_bits, replay(grads, saved), expected)) else _unrecorded
+        except (NotReplayableError, RuntimeError, TypeError):
             return _unrecorded
-        replay = writer.function("grads, saved", lines)
-        with torch._C._AutoDispatchBelowADInplaceOrView():
-            return replay if all(map(have_the_same_bits, replay(grads, saved), expected)) else _unrecorded
 
-    def _unpack(self, ctx: Any, used: list[int], slot: int) -> Tensor:
-        if (tensor := ctx.saved[slot]) is None:
+    def _unpack(self, saved: list[Any], versions: list[int], used: list[int], slot: int) -> Tensor:
+        if (tensor := saved[slot]) is None:
             raise RuntimeError(_FREED)
         if slot in self.watched:
             place = self.watched.index(slot)
-            if (version := ctx.saved[len(self.saved) + place]._version) != ctx.versions[place]:
-                raise RuntimeError(_CHANGED.format(tensor.type(), list(tensor.shape), version, ctx.versions[place]))
+            if (version := saved[len(self.saved) + place]._version) != versions[place]:
+                raise RuntimeError(_CHANGED.format(tensor.type(), list(tensor.shape), version, versions[place]))
         used.append(slot)
         return tensor
 
@@ -179,7 +199,11 @@ class Stretch:
             for step in self._steps:
                 args, kwargs = replaced((step.args, step.kwargs), Value, tensor_of)
                 results = step.function(*args, **kwargs)
-                pairs = zip(step.results, results, strict=True) if isinstance(step.results, list) else [(step.results, results)]
+                pairs = (
+                    zip(step.results, results, strict=True)
+                    if isinstance(step.results, list)
+                    else [(step.results, results)]
+                )
                 tensors.update({value: tensor for value, tensor in pairs if value is not None})
                 if after is not None:
                     after(step, tensors)
@@ -235,6 +259,4 @@ def _wanted(ctx: Any) -> tuple[bool, ...]:
 
 
 def _is_the_same(a: Tensor, b: Tensor) -> bool:
-    return torch._C._is_alias_of(a, b) and layout_of(a) == layout_of(b)
-
-
+    return share_memory(a, b) and layout_of(a) == layout_of(b)

@@ -26,15 +26,19 @@ MOST_RECORDINGS = 6
 # Calls that are run before one is recorded. Each recording quadruples that, and replays win it back.
 LEAST_PATIENCE, MOST_PATIENCE = 3, 50_000
 _REPLAYS_THAT_PAY = 64
+_LONGEST_IDLE = 200
 
 
 class _Recording:
     """One way through a call. It is used once a second recording has come out the same."""
 
-    def __init__(self, structure: list[Any], layouts: Callable[..., bool], footprint: Footprint, program: Program):
+    def __init__(
+        self, structure: list[Any], layouts: Callable[..., bool], footprint: Footprint, program: Program
+    ) -> None:
         self.structure, self.layouts, self.footprint, self.program = structure, layouts, footprint, program
         self.is_confirmed = False
         self.credit = 2  # what diverging uses up
+        self.idle = 0  # calls since its last use that nothing has fitted
 
     def fits(self, arguments: Arguments) -> bool:
         return self.structure == arguments.structure and self.layouts(*arguments.tensors) and self.footprint.holds()
@@ -67,10 +71,11 @@ def history_of(owner: Any, method: str) -> History:
     return own.get(method) or own.setdefault(method, History())
 
 
-def forget(owner: Any) -> None:
-    """Let go of the tensors that the recordings of this module hold."""
+def forget_and_move(owner: Any, upstream: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """For ``_apply``. The recordings would keep the memory that a move is meant to free."""
     for history in _histories.get(id(owner), {}).values():
         history.recordings = []
+    return upstream(*args, **kwargs)
 
 
 def call(fix: Fix, owner: Any, method: str, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -93,6 +98,10 @@ def call(fix: Fix, owner: Any, method: str, run: Callable[..., Any], args: Any, 
         return _run_whole(run, args, kwargs)
     arguments.structure += type(owner), *surroundings.settings()
     recording = next((own for own in history.recordings if own.fits(arguments)), None)
+    if recording is None:
+        for own in history.recordings:
+            own.idle += 1
+        history.recordings = [own for own in history.recordings if own.idle < _LONGEST_IDLE]
     if recording is not None and recording.is_confirmed:
         try:
             result = recording.program.run(arguments)
@@ -118,7 +127,7 @@ def _run_whole(run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
 def _note_success(history: History, recording: _Recording) -> None:
     history.misses -= 1
     history.replays += 1
-    recording.credit = min(recording.credit + 1, 8)
+    recording.credit, recording.idle = min(recording.credit + 1, 8), 0
     if history.replays % _REPLAYS_THAT_PAY == 0:
         history.patience = max(history.patience // 2, LEAST_PATIENCE)
     if history.recordings[:1] != [recording]:
@@ -153,8 +162,8 @@ def _record(
         footprint = Footprint(owner)
         if any(own.layout != torch.strided or own.is_nested for own in arguments.tensors):
             raise NotReplayableError("is given a tensor that is not dense")
-    except NotReplayableError as error:
-        _decline(fix, history, f"{label} {error}")
+    except Exception as error:
+        _decline(fix, history, f"{label} {purity.reason_for(error)}")
         footprint = None
     if footprint is None:
         return run()
@@ -170,8 +179,8 @@ def _record(
         program = Program(recorder, arguments, outcome, result, footprint)
         if first is not None and first.program.text != program.text:
             raise NotReplayableError("does something else each time, such as branching on its data")
-    except NotReplayableError as error:
-        _decline(fix, history, f"{label} {error}")
+    except Exception as error:
+        _decline(fix, history, f"{label} {purity.reason_for(error)}")
         return result
     recording = _Recording(arguments.structure, layouts, footprint, program)
     history.recordings = [recording, *history.recordings][:MOST_RECORDINGS]
@@ -190,7 +199,7 @@ def _decline(fix: Fix, history: History, reason: str) -> None:
 
 
 def _label(owner: Any, method: str) -> str:
-    return type(owner).__name__ if method == "__call__" else f"{type(owner).__name__}.{method}"
+    return type(owner).__name__ if method == "__call__" else f"{type(owner).__name__}.{method.rpartition('.')[2]}"
 
 
 def _each_history() -> list[History]:

@@ -15,7 +15,6 @@ import itertools
 import logging
 import operator
 import re
-import sys
 import threading
 import types
 import weakref
@@ -28,7 +27,15 @@ from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import TensorDictParams
 from torch._C._dynamo.guards import TensorGuards, dict_version
 
-from torchrl_devicefix.replaying.purity import NotReplayableError, is_declared, is_reviewed, undeclared
+from torchrl_devicefix.replaying.purity import (
+    NotReplayableError,
+    is_declared,
+    is_library,
+    is_pythons,
+    is_reviewed,
+    undeclared,
+)
+from torchrl_devicefix.swap.catalogue import PACKAGE
 
 MOST_OBJECTS = 50_000
 _MOST_BYTES = 4096
@@ -118,10 +125,10 @@ class Footprint:
         self._empty: list[dict[Any, Any]] = []
         self._versions: list[int] = []
         self._total = -1
-        for cls in (type(owner), torch.nn.Parameter):
-            self._add_class(cls)
         self._check_class(type(owner))
-        self._walk([*self._attributes(owner), *self._class_values(type(owner))], trusted=False)
+        self._add_users_class(type(owner))
+        self._add_class(torch.nn.Parameter)
+        self._walk(list(self._attributes(owner)), trusted=False)
         self._first_tensors = len(self.tensors)
         self._first_layouts = layout_guard(self.tensors)
         self._layouts = self._first_layouts
@@ -131,7 +138,7 @@ class Footprint:
 
     def add_code(self, code: types.CodeType, namespace: dict[str, Any], trusted: bool) -> None:
         """Take in what this code names, before it runs. For a user's code, also all that those objects hold."""
-        if _is_pythons(namespace.get("__name__", "")):
+        if is_pythons(namespace.get("__name__", "")):
             return
         self._names.update(code.co_names)
         spaces, visited = [namespace, vars(builtins)], set()
@@ -202,8 +209,8 @@ class Footprint:
             self._add_tensor(obj)
             return ()
         if isinstance(obj, type):
-            self._add_class(obj)
-            return self._class_values(obj) if trusted else ()
+            self._add_users_class(obj) if trusted else self._add_class(obj)
+            return ()
         if kind in (tuple, frozenset, torch.Size):
             return obj
         if kind in (dict, collections.OrderedDict, collections.defaultdict):
@@ -240,33 +247,32 @@ class Footprint:
             is_native = isinstance(vars(base).get("__new__"), types.BuiltinFunctionType)
             if is_native and base not in (dict, list, tuple, set, collections.OrderedDict, types.SimpleNamespace):
                 raise NotReplayableError(f"holds a {kind.__module__}.{kind.__qualname__}, whose state is not visible")
-        self._add_class(kind)
+        self._add_users_class(kind)
         attributes = self._attributes(obj) if hasattr(obj, "__dict__") else ()
         own = getattr(obj, "__dict__", None)
         others = [part for part in self._add_container(obj) if part is not own and part is not kind]
-        return [*attributes, *others, *self._class_values(kind)]
+        return [*attributes, *others]
 
     def _check_class(self, kind: type) -> None:
+        is_covered = False
         for cls in kind.__mro__:
-            if is_declared(cls):
-                return
-            is_drop_in = cls.__module__.startswith("torchrl_devicefix.")
-            if not is_drop_in and not is_reviewed(f"{cls.__module__}.{cls.__qualname__}"):
+            is_covered |= is_declared(cls)
+            if cls.__module__.startswith(f"{PACKAGE}.") or is_reviewed(f"{cls.__module__}.{cls.__qualname__}"):
+                continue
+            if not is_covered or is_library(cls.__module__):
                 raise undeclared("runs the class", cls.__module__, cls.__qualname__)
 
     def _attributes(self, obj: Any) -> Iterable[Any]:
         unread = _UNREAD_IN_TENSORDICTS if isinstance(obj, TensorDictBase) else _UNREAD
         return self._add_whole(vars(obj), unread).seen.values()
 
-    def _class_values(self, kind: type) -> list[Any]:
-        """What a user's classes hold. A function among them is judged when it runs."""
-        own = [cls for cls in kind.__mro__ if not is_reviewed(f"{cls.__module__}.{cls.__qualname__}")]
-        own = [cls for cls in own if not cls.__module__.startswith("torchrl_devicefix.")]
-        for cls in own:
-            is_data = (name for name in vars(cls) if name not in _UNREAD and not name.startswith("__"))
-            functions = (value for value in vars(cls).values() if isinstance(value, types.FunctionType))
-            self._walk([*(vars(cls)[name] for name in is_data), *functions], trusted=True)
-        return []
+    def _add_users_class(self, kind: type) -> None:
+        """With all that it holds. Its methods are judged when they run."""
+        self._add_class(kind)
+        for cls in (cls for cls in kind.__mro__ if not is_library(cls.__module__)):
+            for name, value in list(vars(cls).items()):
+                if isinstance(value, types.FunctionType) or not (name in _UNREAD or name.startswith("__")):
+                    self._walk([value], trusted=True)
 
     def _add_library_global(self, value: Any) -> None:
         """One level deep: registries, hooks and the objects that hold a mode, such as the exploration type."""
@@ -293,14 +299,18 @@ class Footprint:
 
     def _add_class(self, kind: type) -> None:
         for cls in kind.__mro__[:-1]:
-            if id(cls) not in self._classes and not _is_pythons(cls.__module__) and not cls.__flags__ & _IMMUTABLE:
+            if id(cls) not in self._classes and not is_pythons(cls.__module__) and not cls.__flags__ & _IMMUTABLE:
                 self._classes[id(cls)] = cls
                 self._add_whole(gc.get_referents(vars(cls))[0], _UNREAD)  # the dict behind the proxy
 
     def _add_tensor(self, tensor: torch.Tensor) -> None:
         if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
             raise NotReplayableError(f"holds a tensor of the class {type(tensor).__name__}")
-        if tensor.layout != torch.strided or tensor.is_nested or torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        if (
+            tensor.layout != torch.strided
+            or tensor.is_nested
+            or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+        ):
             raise NotReplayableError("holds a tensor that is not dense")
         self.tensors.append(tensor)
 
@@ -313,7 +323,10 @@ class Footprint:
     def _look_up(self, source: dict[Any, Any], names: Iterable[Any]) -> list[Any]:
         if (entries := self._entries.get(id(source))) is None:
             entries = self._entries[id(source)] = _Entries(source, False)
-        found = [source.get(name, _ABSENT) if entries.whole else entries.seen.setdefault(name, source.get(name, _ABSENT)) for name in names]
+        found = [
+            source.get(name, _ABSENT) if entries.whole else entries.seen.setdefault(name, source.get(name, _ABSENT))
+            for name in names
+        ]
         return [value for value in found if value is not _ABSENT]
 
     def _add_container(self, container: Any) -> list[Any]:
@@ -324,10 +337,6 @@ class Footprint:
 
     def _add_reading(self, read: Callable[[], Any]) -> None:
         self._readings.append((read, read()))
-
-
-def _is_pythons(module: str) -> bool:
-    return module != "__main__" and module.partition(".")[0] in sys.stdlib_module_names
 
 
 def _attributes_in_thread(local: threading.local) -> list[Any]:

@@ -25,10 +25,10 @@ MOST_SAVED_BYTES = 32 << 20
 # Reviewed: their derivatives do not branch on data, and take the same arithmetic while they are recorded.
 _DIFFERENTIATED = frozenset(
     """addmm mm bmm convolution t transpose view _unsafe_view expand unsqueeze squeeze permute select slice split alias
-    split_with_sizes unbind cat stack clone _to_copy add add_ sub rsub mul div neg exp log log1p expm1 sqrt rsqrt pow abs
-    reciprocal tanh atanh sigmoid relu relu_ softplus elu leaky_relu gelu silu mish hardtanh clamp clamp_min clamp_max
-    sum mean std var min max minimum maximum amax amin where mse_loss smooth_l1_loss huber_loss _softmax _log_softmax
-    logsumexp gather native_layer_norm""".split()  # noqa: SIM905 - a list would take a page
+    split_with_sizes unbind cat stack clone _to_copy add add_ sub rsub mul div neg exp log log1p expm1 sqrt rsqrt pow
+    abs reciprocal tanh atanh sigmoid relu relu_ softplus elu leaky_relu gelu silu mish hardtanh clamp clamp_min
+    clamp_max sum mean std var min max minimum maximum amax amin where mse_loss smooth_l1_loss huber_loss _softmax
+    _log_softmax logsumexp gather native_layer_norm""".split()  # noqa: SIM905 - a list would take a page
 )
 _HOOKS = operator.attrgetter("_backward_hooks")
 
@@ -87,14 +87,21 @@ def body(writer: Writer, recorded: list[Step], outputs: list[Value], use: Use) -
     below = torch._C._AutoDispatchBelowAutograd if writes_outside else torch._C._AutoDispatchBelowADInplaceOrView
     kept = {*results, *found_in(handed_on, Value)}
     lines = _lasting_views(writer, lowered) + writer.body(lowered, kept, False)
-    lines = ["set_grad(False)", f"with {writer.refer_to(below)}():", *(f"    {line}" for line in lines), "set_grad(True)"]
+    lines = [
+        "set_grad(False)",
+        f"with {writer.refer_to(below)}():",
+        *(f"    {line}" for line in lines),
+        "set_grad(True)",
+    ]
     tracked: dict[Value, str] = {}
     for stretch, saved_values in zip(stretches, handed_on, strict=True):
         edges = [tracked.get(value) or writer.text(value) for value in stretch.edges]
         tracked.update({value: f"{writer.text(value)}_" for value in stretch.outputs})
         parcel = f"({writer.refer_to(stretch)}, {writer.text(stretch.outputs)}, {writer.text(saved_values)})"
         names = ", ".join(tracked[value] for value in stretch.outputs)
-        lines.append(f"[{names}] = {writer.refer_to(super(torch.autograd.Function, Node).apply)}({parcel}, {', '.join(edges)})")
+        lines.append(
+            f"[{names}] = {writer.refer_to(super(torch.autograd.Function, Node).apply)}({parcel}, {', '.join(edges)})"
+        )
     return lines + [f"{writer.text(value)} = {tracked[value]}" for value in outputs if value in tracked]
 
 
@@ -172,7 +179,9 @@ def _lasting_views(writer: Writer, steps: list[Step]) -> list[str]:
     lasting: list[Step] = []
     views: set[Value] = set()
     for step in steps:
-        if is_view(step) and all(own in views or (own.memory is OUTSIDE and own.tensor is not None) for own in step.reads):
+        if is_view(step) and all(
+            own in views or (own.memory is OUTSIDE and own.tensor is not None) for own in step.reads
+        ):
             lasting.append(step)
             views.update(step.makes)
     if not lasting:

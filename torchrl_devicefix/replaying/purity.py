@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 import types
 import weakref
 from collections.abc import Callable, Iterator
@@ -23,10 +24,19 @@ _REVIEWED = (
     *(f"torch.autograd.{name}" for name in ("function", "grad_mode", "profiler")),
     *(f"torch.utils.{name}" for name in ("_contextlib", "_pytree", "_device", "_python_dispatch", "hooks", "weak")),
     *(f"torch.{name}" for name in ("distributions", "functional", "overrides", "compiler", "_tensor", "_functorch")),
-    *(f"torch.{name}" for name in ("_jit_internal", "_ops", "_VF", "_utils", "jit._trace", "types", "torch_version", "_library")),
-    *(f"{PACKAGE}.{name}" for name in ("swap", "objectives", "modules", "devices", "replaying", "envs", "collectors.exploration_type")),
+    *(
+        f"torch.{name}"
+        for name in ("_jit_internal", "_ops", "_VF", "_utils", "jit._trace", "types", "torch_version", "_library")
+    ),
+    *(
+        f"{PACKAGE}.{name}"
+        for name in ("swap", "objectives", "modules", "devices", "replaying", "envs", "collectors.exploration_type")
+    ),
     *(f"{PACKAGE}.testing.simulator.{name}" for name in ("cuda.arguments", "cuda.tensors", "cuda.stand_ins")),
-    *(f"torch.{name}" for name in ("_export.utils", "_refs", "fx.experimental.symbolic_shapes", "utils._config_module")),
+    *(
+        f"torch.{name}"
+        for name in ("_export.utils", "_refs", "fx.experimental.symbolic_shapes", "utils._config_module")
+    ),
     *(f"{PACKAGE}.simulation.watch", "pyvers", "importlib._bootstrap"),
     *("abc", "_collections_abc", "collections", "contextlib", "copy", "copyreg", "dataclasses", "enum", "functools"),
     *("inspect", "numbers", "operator", "types", "typing", "weakref", "_weakrefset", "builtins"),
@@ -45,7 +55,12 @@ on_declaring: list[Callable[[], None]] = []
 
 
 class NotReplayableError(Exception):
-    """The message goes on from the name of the call: "SACLoss.forward ..."."""
+    """The message goes on from the name of the call: "SACLoss ..."."""
+
+
+def reason_for(error: Exception) -> str:
+    """Whatever goes wrong in recording a call, the call itself must go on."""
+    return str(error) if isinstance(error, NotReplayableError) else f"could not be recorded: {error!r}"
 
 
 def declare_pure(target: _T) -> _T:
@@ -83,12 +98,22 @@ def is_reviewed(name: str) -> bool:
     )
 
 
+def is_library(module: str) -> bool:
+    """No declaration covers such code."""
+    package = module.partition(".")[0]
+    return package in ("torch", "torchrl", "tensordict", PACKAGE) or is_pythons(module)
+
+
+def is_pythons(module: str) -> bool:
+    return module != "__main__" and module.partition(".")[0] in sys.stdlib_module_names
+
+
 def is_declared(target: Any) -> bool:
     return id(target) in _declared_code if isinstance(target, types.CodeType) else target in _declared
 
 
 def undeclared(kind: str, module: str, name: str) -> NotReplayableError:
-    if module.partition(".")[0] in ("torch", "torchrl", "tensordict", PACKAGE):
+    if is_library(module):
         return NotReplayableError(f"{kind} {module}.{name}, which cannot be replayed")
     remedy = f"if it is pure, say so with {PACKAGE}.declare_pure"
     return NotReplayableError(f"{kind} {module}.{name}, which is not reviewed code; {remedy}")
@@ -97,10 +122,10 @@ def undeclared(kind: str, module: str, name: str) -> NotReplayableError:
 def _functions_of(target: Any) -> Iterator[types.FunctionType]:
     """With those under decorators, properties, classmethods and staticmethods."""
     holders = target.__mro__ if isinstance(target, type) else ()
-    own = [cls for cls in holders if not is_reviewed(f"{cls.__module__}.{cls.__qualname__}")]
+    own = [cls for cls in holders if not is_library(cls.__module__)]
     for entry in [value for cls in own for value in vars(cls).values()] if holders else [target]:
         layer = getattr(entry, "fget", None) or getattr(entry, "func", None) or getattr(entry, "__func__", entry)
         while inspect.isfunction(layer):
-            if not is_reviewed(layer.__globals__.get("__name__", "")):
+            if not is_library(layer.__globals__.get("__name__", "")):
                 yield layer
             layer = getattr(layer, "__wrapped__", None)

@@ -1,7 +1,7 @@
 """Turns the torch calls of a running call into steps.
 
 A step is the call as the code made it, so that a replay takes the same way through torch. The operators under it say
-what it writes, draws and reads. Under ``vmap`` the calls cannot be repeated, and the operators themselves are the steps.
+what it writes, draws and reads. A call under ``vmap`` cannot be repeated, so there the operators are the steps.
 """
 
 from __future__ import annotations
@@ -18,7 +18,17 @@ from torch._C._functorch import is_functorch_wrapped_tensor
 from torch.overrides import TorchFunctionMode, _get_current_function_mode
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 
-from torchrl_devicefix.replaying.steps import NO_ANSWER, OUTSIDE, Step, Value, found_in, layout_of, replaced
+from torchrl_devicefix.replaying.purity import reason_for
+from torchrl_devicefix.replaying.steps import (
+    NO_ANSWER,
+    OUTSIDE,
+    Step,
+    Value,
+    found_in,
+    layout_of,
+    replaced,
+    share_memory,
+)
 
 MOST_STEPS = 20_000
 _LARGEST_CONSTANT = 1024
@@ -58,18 +68,28 @@ class Recorder:
         try:
             yield
         finally:
-            while self._entered:
-                self._entered.pop().__exit__(None, None, None)
+            self._exit()
 
     def refuse(self, reason: str) -> None:
         self.refusal = self.refusal or reason
 
     def leave(self) -> None:
         """Let the rest of the call run unwatched, if no other mode lies on top of ours."""
-        if self._entered and _get_current_function_mode() is self._calls:
-            if _get_current_dispatch_mode() is self._operators:
-                while self._entered:
-                    self._entered.pop().__exit__(None, None, None)
+        if _get_current_function_mode() is self._calls and _get_current_dispatch_mode() is self._operators:
+            self._exit()
+
+    def _exit(self) -> None:
+        while self._entered:
+            self._entered.pop().__exit__(None, None, None)
+
+    @contextlib.contextmanager
+    def noting(self) -> Iterator[None]:
+        """Neither the watcher nor a mode sees the recorder's own work, and the call is spared its errors."""
+        with _unseen():
+            try:
+                yield
+            except Exception as error:
+                self.refuse(reason_for(error))
 
     def value_of(self, tensor: Tensor) -> Value:
         if (known := self._values.get(tensor._cdata)) is None:
@@ -86,7 +106,7 @@ class Recorder:
         def end(result: Any) -> None:
             self._depth -= 1
             if self.refusal is None:
-                with _unseen():
+                with self.noting():
                     self._merge(step, start, given, result)
 
         return end
@@ -108,9 +128,10 @@ class Recorder:
         if torch._C._len_torch_function_stack() != self._modes_below:
             self.refuse("sets a default device")
         if name in ("requires_grad_", "requires_grad="):
-            if self.value_of(args[0]).tensor is not args[0] or self.value_of(args[0]).memory is not OUTSIDE:
-                self.refuse("changes whether a result requires a gradient")
-            return function(*args, **kwargs)
+            before, result = args[0].requires_grad, function(*args, **kwargs)
+            if args[0].requires_grad != before and args[0]._cdata not in self._trainable:
+                self.refuse("makes a tensor require a gradient, or the reverse")
+            return result
         is_mapped = any(map(is_functorch_wrapped_tensor, found_in((args, kwargs), Tensor)))
         end = None if is_mapped else self.begin(function, args, kwargs)
         start = len(self.steps)
@@ -167,9 +188,6 @@ class Recorder:
             self.steps.append(Step(Tensor.detach, (value,), {}, frozen, [detach], grad_mode=torch.is_grad_enabled()))
             value.requires_grad = True
             return frozen
-        if value.tensor is tensor and value.memory is OUTSIDE and tensor.requires_grad:
-            if tensor._cdata not in self._trainable and not self._depth:
-                self.refuse("trains a tensor that its module does not hold as trainable")
         return value
 
     def _merge(self, step: Step, start: int, given: list[Tensor], result: Any) -> None:
@@ -229,9 +247,9 @@ class Recorder:
             return None
         if type(result) is not Tensor or result.layout != torch.strided or result.is_nested:
             return self.refuse("makes a tensor that is not plain and dense")
-        bases = (self.value_of(own).memory for own in given if torch._C._is_alias_of(result, own))
+        bases = (self.value_of(own).memory for own in given if share_memory(result, own))
         shared = next(bases, None)
-        value = self._values.get(result._cdata, [None])[0]
+        value = self.value_of(result)
         # What torch.tensor makes comes from nowhere, and looks like a tensor from outside.
         if value not in made or (value.memory is OUTSIDE and shared is None):
             value = Value(shared or object(), layout_of(result), is_alias=shared is not None)
@@ -272,7 +290,8 @@ class _Operators(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with _unseen():
             result = func(*args, **(kwargs or {}))
-            if not self._recorder.refusal and not self._recorder.is_deaf:
+        if not self._recorder.refusal and not self._recorder.is_deaf:
+            with self._recorder.noting():
                 self._recorder.note_operator(func, args, kwargs or {}, result)
         return result
 
@@ -306,5 +325,3 @@ def _name_of(function: Any) -> str:
         holder = function.__self__
         return getattr(getattr(holder, "fget", holder), "__name__", "") + "=" * (name == "__set__")
     return name
-
-

@@ -80,9 +80,9 @@ def _without_idle_views(steps: list[Step], outputs: set[Value], written: set[int
                 base = next((own for own in reversed(bases[view]) if own.layout == view.layout), None)
             elif step.grad_mode and _passes_gradients_on(step):
                 # They must reach the base one by one as before and in the same order, or their sum rounds otherwise.
-                if len(uses[view]) == 1 and not any(place < other <= uses[view][0] for other in uses[step.reads[0]]):
-                    base = step.reads[0]
-                    uses[base] += uses[view]
+                is_next = len(uses[view]) == 1 and not any(place < own <= uses[view][0] for own in uses[step.reads[0]])
+                base = step.reads[0] if is_next else None
+                uses[step.reads[0]] += uses[view] * is_next
         if base is None or view in outputs or view.layout.dtype.is_complex:
             kept.append(step)
         else:

@@ -40,11 +40,11 @@ def _without_copies(steps: list[Step], leaving: set[int]) -> list[Step]:
     kept = []
     for step in (substituted(own, same) for own in steps):
         is_copy = operator_name(step) in ("mul", "div", "pow") and not step.kwargs and step.args[1:] == (1,)
-        if is_copy and isinstance(step.args[0], Value) and step.args[0].layout == step.results.layout:
-            if id(step.results.memory) not in leaving | written and id(step.args[0].memory) not in written:
-                same[step.results] = step.args[0]
-                continue
-        kept.append(step)
+        is_copy = is_copy and isinstance(step.args[0], Value) and step.args[0].layout == step.results.layout
+        if is_copy and id(step.results.memory) not in leaving | written and id(step.args[0].memory) not in written:
+            same[step.results] = step.args[0]
+        else:
+            kept.append(step)
     return kept
 
 
@@ -80,10 +80,10 @@ def _in_place(steps: list[Step], fixed: set[Value]) -> list[Step]:
         if name in _IN_PLACE and isinstance(step.results, Value) and not step.kwargs and len(step.args) <= 2:
             for args in (step.args, step.args[::-1])[: 1 + (name in _COMMUTING)]:
                 target = args[0]
-                is_spent = isinstance(target, Value) and last_read.get(target) is step
-                if is_spent and target.layout == step.results.layout:
-                    if sum(target in owners[value] for value in step.reads) == 1:
-                        step = dataclasses.replace(step, function=_IN_PLACE[name], args=args)
-                        break
+                if not isinstance(target, Value) or last_read.get(target) is not step:
+                    continue
+                if target.layout == step.results.layout and sum(target in owners[own] for own in step.reads) == 1:
+                    step = dataclasses.replace(step, function=_IN_PLACE[name], args=args)
+                    break
         changed.append(step)
     return changed

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import sys
 import types
 from collections.abc import Callable, Iterator
@@ -20,11 +21,23 @@ from torchrl_devicefix.replaying.recorder import Recorder
 _APPLY = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
 # Questions about the machine, whatever code answers them.
 _FACTS = frozenset({"is_available", "is_initialized", "is_built", "device_count", "is_current_stream_capturing"})
-_FACTS |= {"_lazy_init", "current_device", "is_acceptable", "is_storage", "is_tensor", "_check", "are_deterministic_algorithms_enabled", "_assert", "get_default_device"}
+_FACTS |= {
+    "_lazy_init",
+    "current_device",
+    "is_acceptable",
+    "is_storage",
+    "is_tensor",
+    "_check",
+    "are_deterministic_algorithms_enabled",
+    "_assert",
+    "get_default_device",
+}
 _NATIVE = frozenset({"builtins", "math", "cmath", "itertools", "collections", "_collections", "_operator"})
 _NATIVE |= {"types", "_abc", "_functools", "_weakref", "_thread", "_contextvars", "torch", "tensordict", "optree"}
 _NATIVE_EXCEPTED = frozenset({"print", "input", "open", "exec", "eval", "breakpoint", "run_backward"})
-_ALSO_NATIVE = frozenset({"sys._getframe", "sys.exc_info", "sys.intern", "sys.getrecursionlimit", "sys.getprofile", "sys.setprofile"})
+_ALSO_NATIVE = frozenset(
+    {"sys._getframe", "sys.exc_info", "sys.intern", "sys.getrecursionlimit", "sys.getprofile", "sys.setprofile"}
+)
 
 
 class Watcher:
@@ -39,11 +52,15 @@ class Watcher:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
+        was_collecting = gc.isenabled()
+        gc.disable()  # finalizers would look like code of the call's
         sys.setprofile(self._notice)
         try:
             yield
         finally:
             sys.setprofile(None)
+            if was_collecting:
+                gc.enable()
 
     def _notice(self, frame: types.FrameType, event: str, argument: Any) -> None:
         try:
@@ -55,8 +72,8 @@ class Watcher:
                 self._enter(frame)
             elif event == "c_call" and (reason := _objection(*_names_of(argument))):
                 raise NotReplayableError(reason)
-        except NotReplayableError as error:
-            self._recorder.refuse(str(error))
+        except Exception as error:
+            self._recorder.refuse(purity.reason_for(error))
             self._recorder.leave()
 
     def _enter(self, frame: types.FrameType) -> None:
@@ -72,7 +89,7 @@ class Watcher:
             return
         is_users = not purity.is_reviewed(module)
         if is_users:
-            is_helper = frame.f_back in self._trusted and module.partition(".")[0] not in _NOT_HELPERS
+            is_helper = frame.f_back in self._trusted and not purity.is_library(module)
             if not is_helper and not purity.is_declared(code):
                 raise purity.undeclared("runs", module, getattr(code, "co_qualname", code.co_name))
             self._trusted.add(frame)
@@ -109,9 +126,6 @@ class Watcher:
             end(result)
 
 
-_NOT_HELPERS = frozenset({"torch", "torchrl", "tensordict", "torchrl_devicefix", *sys.stdlib_module_names}) - {"__main__"}
-
-
 def _arguments(frame: types.FrameType) -> tuple[Any, ...]:
     values = frame.f_locals
     return tuple(values[name] for name in frame.f_code.co_varnames[: frame.f_code.co_argcount])
@@ -138,6 +152,6 @@ def _objection(module: str, cls: str, name: str) -> str | None:
         return "gives a warning"
     package = module.partition(".")[0]
     sets_a_mode = package == "torch" and not cls and name.lstrip("_").startswith("set_") and "grad_enabled" not in name
-    has_state = package == "torch" and cls in ("Generator", "Stream", "Event") or name.startswith("register_")
+    has_state = (package == "torch" and cls in ("Generator", "Stream", "Event")) or name.startswith("register_")
     is_allowed = package in _NATIVE and name not in _NATIVE_EXCEPTED and not sets_a_mode and not has_state
     return None if is_allowed or f"{module}.{name}" in _ALSO_NATIVE else f"calls {module}.{cls}{'.' * bool(cls)}{name}"

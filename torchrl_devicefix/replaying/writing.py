@@ -12,7 +12,7 @@ import torch
 from torchrl_devicefix.replaying.purity import NotReplayableError
 from torchrl_devicefix.replaying.steps import NO_ANSWER, OUTSIDE, Step, Value
 
-_CONSTANTS = (float, complex, range, np.generic, type(Ellipsis), torch.Size)
+_CONSTANTS: tuple[type, ...] = (float, complex, range, np.generic, type(Ellipsis), torch.Size)
 _CONSTANTS += (torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Generator)
 # Operators whose Python binding takes the same arguments, and costs half as much to call.
 BINDINGS = {
@@ -95,7 +95,10 @@ class Writer:
         if isinstance(function, torch._ops.OpOverload):
             # A binding's own defaults differ from the operator's.
             omitted = [own for own in function._schema.arguments[len(args) :] if not own.kwarg_only]
-            function, args = BINDINGS.get(function._opname, function._op), (*args, *(own.default_value for own in omitted))
+            function, args = (
+                BINDINGS.get(function._opname, function._op),
+                (*args, *(own.default_value for own in omitted)),
+            )
         passed = [*map(self.text, args), *(f"{key}={self.text(own)}" for key, own in step.kwargs.items())]
         call = f"{self.refer_to(function)}({', '.join(passed)})"
         if step.answer is not NO_ANSWER:

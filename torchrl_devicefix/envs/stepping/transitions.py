@@ -10,6 +10,7 @@ from tensordict import TensorDict, TensorDictBase, is_tensor_collection
 from torch import Tensor
 from torchrl.envs.utils import _StepMDP, _terminated_or_truncated
 
+from torchrl_devicefix.replaying.policies import act
 from torchrl_devicefix.swap import Fix, StandIn
 
 FLAGS = ("truncated", "done", "terminated")  # in the order of upstream's wrappers
@@ -118,7 +119,7 @@ def run_episode(
     env: Any, advance: Advance, tensordict: Any, policy: Any, max_steps: int, keep: Callable[[Any], None]
 ) -> None:
     for _ in range(max_steps):
-        if (acted := policy(tensordict)) is not tensordict:
+        if (acted := act(policy, tensordict)) is not tensordict:
             tensordict.update(acted)
         stepped, tensordict, done = advance(env, tensordict) or _advance_with_upstream(env, tensordict)
         keep(stepped)
