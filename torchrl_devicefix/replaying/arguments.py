@@ -14,7 +14,7 @@ _PLAIN = (type(None), bool, int, float, str)
 
 
 class Arguments:
-    """The tensors and the tensordicts among the arguments, and in ``structure`` all else that a call could notice."""
+    """The tensors and the tensordicts among the arguments, each once, and in ``structure`` all else about them."""
 
     __slots__ = ("structure", "tensordicts", "tensors")
 
@@ -27,6 +27,7 @@ class Arguments:
             places = list(map(id, group))
             if len(set(places)) < len(places):
                 self.structure.append(list(map(places.index, places)))
+                group[:] = dict(zip(places, group, strict=True)).values()
 
     def _add(self, values: Any) -> None:
         for place, value in enumerate(values):

@@ -14,6 +14,7 @@ from torch import Tensor
 from torchrl_devicefix.replaying import surroundings
 from torchrl_devicefix.replaying.purity import NotReplayableError
 from torchrl_devicefix.replaying.recorder import Recorder
+from torchrl_devicefix.replaying.second_derivatives import Junction
 from torchrl_devicefix.replaying.steps import (
     NO_ANSWER,
     OUTSIDE,
@@ -91,6 +92,8 @@ class Stretch:
         self.edges = [inputs[place] for _, _, place in graph.edges]
 
     def backward(self, ctx: Any, grads: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
+        if ctx.junction is not None and ctx.junction.takes(grads):
+            return [None] * len(self.edges)
         # Unless the script has named the tensors that it wants gradients for, all are wanted.
         wanted = None if torch.autograd._is_checkpoint_valid() else _wanted(ctx)
         key = wanted, *[None if grad is None else _has_storage(grad) and grad.stride() for grad in grads]
@@ -151,6 +154,9 @@ class Stretch:
         replay = self._recorded(run, grads, saved, used, expected) if record else _unrecorded
         for hook in hooks:
             hook.remove()
+        if create_graph:
+            ctx.junction = Junction(ctx, graph.outputs)
+            expected = ctx.junction.tied(expected)
         return expected, _Pass(replay, spent, sum(1 << slot for slot in set(used)), watchers)
 
     def _recorded(
@@ -215,7 +221,7 @@ class Node(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, parcel: tuple[Stretch, list[Tensor], list[Tensor]], *inputs: Tensor) -> tuple[Tensor, ...]:
         stretch, results, saved = parcel
-        ctx.stretch, ctx.saved, ctx.inputs, ctx.spent = stretch, saved, inputs, 0
+        ctx.stretch, ctx.saved, ctx.inputs, ctx.spent, ctx.junction = stretch, saved, inputs, 0, None
         ctx.versions = [own._version for own in saved[len(stretch.saved) :]]
         ctx.set_materialize_grads(False)
         return tuple(map(Tensor.detach, results))  # a result that is also saved would make a cycle

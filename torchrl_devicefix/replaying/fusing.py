@@ -10,12 +10,13 @@ import collections
 import dataclasses
 import operator
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
 from torchrl_devicefix.replaying.backward import Node, Stretch
-from torchrl_devicefix.replaying.purity import NotReplayableError
-from torchrl_devicefix.replaying.simplifying import is_view, needed
+from torchrl_devicefix.replaying.purity import NotReplayableError, is_reviewed
+from torchrl_devicefix.replaying.simplifying import is_view, needed, operator_name
 from torchrl_devicefix.replaying.steps import OUTSIDE, Step, Value, found_in
 from torchrl_devicefix.replaying.tuning import tuned
 from torchrl_devicefix.replaying.writing import BINDINGS, Writer
@@ -110,12 +111,15 @@ def _differentiated(steps: list[Step]) -> Iterator[Step]:
     for step in steps:
         if not step.grad_mode or not any(value.requires_grad for value in (*step.makes, *step.written)):
             continue
-        if step.inner is not None and step.function.__name__ != "apply":
+        function: Any = step.autograd_function
+        if step.inner is not None and not function:
             yield from _differentiated(step.inner)
-        elif step.draws or step.has_open_shape or (step.inner is None and step.function._opname not in _DIFFERENTIATED):  # type: ignore[attr-defined]
+            continue
+        # The backward method of a user's function runs at each pass.
+        is_known = is_reviewed(function.__module__) if function else operator_name(step) in _DIFFERENTIATED
+        if step.draws or step.has_open_shape or not is_known:
             raise NotReplayableError(f"differentiates {step.function.__name__}")
-        else:
-            yield step
+        yield step
 
 
 def _lowered(steps: list[Step]) -> Iterator[Step]:

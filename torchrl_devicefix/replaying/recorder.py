@@ -323,5 +323,6 @@ def _name_of(function: Any) -> str:
     name = getattr(function, "__name__", "")
     if name in ("__get__", "__set__"):
         holder = function.__self__
-        return getattr(getattr(holder, "fget", holder), "__name__", "") + "=" * (name == "__set__")
+        in_tensor = (key for key, value in vars(Tensor).items() if value is holder)
+        return (getattr(holder, "__name__", None) or next(in_tensor, "")) + "=" * (name == "__set__")
     return name

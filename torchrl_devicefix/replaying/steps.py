@@ -90,6 +90,12 @@ class Step:
     draws: list[Any] = dataclasses.field(default_factory=list)
 
     @property
+    def autograd_function(self) -> type | None:
+        """The class, if the step applies one."""
+        holder = getattr(self.function, "__self__", None)
+        return holder if isinstance(holder, type) and issubclass(holder, torch.autograd.Function) else None
+
+    @property
     def reads(self) -> list[Value]:
         return list(found_in((self.args, self.kwargs), Value))
 

@@ -17,7 +17,9 @@ from torchrl_devicefix.replaying import purity
 from torchrl_devicefix.replaying.footprint import Footprint
 from torchrl_devicefix.replaying.purity import NotReplayableError
 from torchrl_devicefix.replaying.recorder import Recorder
+from torchrl_devicefix.swap.catalogue import PACKAGE
 
+_SIMULATOR = f"{PACKAGE}.testing.simulator"
 _APPLY = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
 # Questions about the machine, whatever code answers them.
 _FACTS = frozenset({"is_available", "is_initialized", "is_built", "device_count", "is_current_stream_capturing"})
@@ -71,7 +73,8 @@ class Watcher:
             elif event == "call":
                 self._enter(frame)
             elif event == "c_call" and (reason := _objection(*_names_of(argument))):
-                raise NotReplayableError(reason)
+                if not frame.f_globals.get("__name__", "").startswith(_SIMULATOR):
+                    raise NotReplayableError(reason)
         except Exception as error:
             self._recorder.refuse(purity.reason_for(error))
             self._recorder.leave()
@@ -84,9 +87,11 @@ class Watcher:
             self._skipped = frame
             self._endings[frame] = self._recorder.ask(question, _arguments(frame))
             return
-        if code.co_name in _FACTS and module.partition(".")[0] in ("torch", "torchrl_devicefix"):
+        if code.co_name in _FACTS and module.partition(".")[0] in ("torch", PACKAGE):
             self._skipped = frame
             return
+        if module.startswith(_SIMULATOR) and "synchronize" not in code.co_name and not module.endswith("streams"):
+            return  # it stands for torch's native code
         is_users = not purity.is_reviewed(module)
         if is_users:
             is_helper = frame.f_back in self._trusted and not purity.is_library(module)

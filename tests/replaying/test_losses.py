@@ -1,0 +1,218 @@
+import gc
+import pickle
+import sys
+import weakref
+
+import pytest
+import torch
+from tensordict.nn import TensorDictModule
+from torch import nn
+from torchrl import modules, objectives
+from torchrl.objectives.value import GAE, TD0Estimator, TD1Estimator, TDLambdaEstimator
+
+import torchrl_devicefix
+from tests.objectives import zoo
+from tests.replaying.runs import ALGORITHMS, OBS, Run, batch_of, bits, is_fused, mlp, replays, terms_of, without_replaying
+from tests.stock import stock_torchrl
+from torchrl_devicefix.diagnostics import count_transfers
+from torchrl_devicefix.replaying import calls
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+# They warn at each call, time themselves, differentiate, or assign to `.data`.
+NOT_REPLAYED = {"DistillationLoss", "SFTLoss", "DreamerV3Loss", "DreamerActorLoss", "GAILLoss", "KLPENPPOLoss"}
+
+
+def modules_run_by(work):
+    seen = []
+    sys.setprofile(lambda frame, event, _: frame.f_code is nn.Linear.forward.__code__ and seen.append(event))
+    try:
+        work()
+    finally:
+        sys.setprofile(None)
+    return len(seen)
+
+
+@pytest.mark.fixes("replaying.losses")
+def test_a_loss_leaves_its_modules_out():
+    run = Run("DQN")
+    run.update(5)
+    assert modules_run_by(run.update) == 0
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_training_is_stocks_with_default_settings(algorithm):
+    ours = Run(algorithm)
+    ours.update(35)
+    assert replays(ours.loss) == 30 and is_fused(ours.loss)
+    with stock_torchrl():
+        expected = Run(algorithm)
+        expected.update(35)
+    assert ours.log == expected.log
+
+
+def test_terms_that_a_script_calls_are_replayed(eager):
+    def log():
+        run = Run("TD3")
+        for _ in range(7):
+            for method in (run.loss.value_loss, run.loss.actor_loss):
+                term, logged = method(run.batch())
+                term.backward()
+                run.note(term, *logged.values())
+                run.descend()
+        return run.log, replays(run.loss)
+
+    ours = log()
+    with stock_torchrl():
+        assert ours == (log()[0], 8)
+
+
+def trained(name):
+    torch.manual_seed(0)
+    loss, log = zoo.factory(name)(), []
+    targets = objectives.SoftUpdate(loss, tau=0.1) if any(key.startswith("target_") and key.endswith("_params") for key in loss._modules) else None
+    weights = [weight for weight in loss.parameters() if weight.requires_grad]
+    for step in range(7):
+        batch = zoo.batch_for(name).apply(lambda leaf, step=step: leaf * 0.9**step if leaf.is_floating_point() else leaf)
+        results = loss(batch)
+        results = results[0] if isinstance(results, tuple) else results
+        if weights:
+            sum(term.mean() for key, term in results.items() if key.startswith("loss") and term is not None).backward()
+            torch.optim.SGD(weights, 0.01).step()
+            loss.zero_grad()
+        if targets:
+            targets.step()
+        entries = [*results.items(True, True), *batch.items(True, True), *loss.state_dict().items()]
+        log += [(key, bits(value)) for key, value in entries if isinstance(value, torch.Tensor)]
+    return [*log, bits(torch.rand(1))], loss
+
+
+@pytest.mark.parametrize("name", sorted(zoo.BUILDERS.keys() - NOT_REPLAYED))
+def test_the_zoo(name, eager):
+    for kind in (zoo.Net, zoo.Centred, zoo.LocAndScale, zoo.LanguageModel):
+        torchrl_devicefix.declare_pure(kind)
+    ours, loss = trained(name)
+    assert replays(loss) >= 3
+    with without_replaying():  # other fixes change what several of these losses learn
+        assert ours == trained(name)[0]
+
+
+ESTIMATORS = {GAE: {"lmbda": 0.9}, TD0Estimator: {}, TD1Estimator: {}, TDLambdaEstimator: {"lmbda": 0.9}}
+
+
+def estimates(kind, **options):
+    torch.manual_seed(0)
+    value = modules.ValueOperator(mlp(OBS, 1))
+    estimator, log = kind(gamma=0.9, value_network=value, **ESTIMATORS[kind], **options), []
+    for step in range(12):
+        batch = batch_of(value).exclude("advantage", "value_target").expand(2, 4).clone()
+        if step < 9:  # and then episodes of other lengths
+            batch["next", "done"] = batch["next", "terminated"] = torch.arange(4).expand(2, 4).unsqueeze(-1) == 1
+        with torch.no_grad():
+            log += [(key, bits(leaf)) for key, leaf in estimator(batch).items(True, True)]
+    return log, replays(estimator)
+
+
+@pytest.mark.fixes("replaying.estimators")
+@pytest.mark.parametrize("kind", ESTIMATORS)
+def test_estimators(kind):
+    ours, count = estimates(kind)
+    with stock_torchrl():
+        assert ours == estimates(kind)[0]
+    assert count >= 4
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_recordings_go_with_their_loss(algorithm, eager):
+    run = Run(algorithm)
+    run.update(6)
+    loss, weight, key = weakref.ref(run.loss), weakref.ref(run.weights[0]), id(run.loss)
+    del run
+    gc.collect()
+    assert loss() is None and key not in calls._histories
+    gc.collect()
+    assert weight() is None
+
+
+def test_recordings_go_with_a_module_that_its_parts_refer_to(eager):
+    run = Run("DQN")
+    vars(run.layer)["parents"] = [run.loss]
+    run.update(6)
+    assert replays(run.loss)
+    loss = weakref.ref(run.loss)
+    del run
+    gc.collect()
+    assert loss() is None
+
+
+def test_a_pickle_holds_no_recording(eager):
+    run = Run("DQN")
+    run.update(6)
+    assert replays(run.loss) and b"replaying" not in pickle.dumps(run.loss)
+
+
+def test_a_backward_pass_frees_the_batch(eager):
+    run = Run("PPO")
+    run.update(6)
+    batch = run.batch()
+    observation, terms = weakref.ref(batch["observation"]), run.forward(batch)
+    sum(terms).backward()
+    del batch
+    assert "NodeBackward" in terms[0].grad_fn.name() and observation() is None
+
+
+def test_a_move_lets_go_of_the_old_tensors(eager):
+    run = Run("DQN")
+    run.update(6)
+    run.loss.double()
+    assert not calls.history_of(run.loss, "__call__").recordings
+    run.update(5)
+    assert is_fused(run.loss)
+
+
+def test_a_call_that_keeps_changing_stops_being_recorded():
+    run = Run("DQN")
+    with torch.no_grad():
+        for step in range(300):
+            run.layer.steps = step
+            run.loss(run.batch())
+    history = calls.history_of(run.loss, "__call__")
+    assert history.attempts == 4 and history.patience > 700
+    assert "keeps changing" in history.reason
+
+
+def test_recordings_are_bounded(eager):
+    value = TensorDictModule(nn.Linear(OBS, 1), ["observation"], ["state_value"])
+    estimator = TD0Estimator(gamma=0.9, value_network=value)
+    for rows in range(1, calls.MOST_RECORDINGS + 3):
+        for _ in range(4):
+            estimator(batch_of(value, rows))
+    assert len(calls.history_of(estimator, "__call__").recordings) == calls.MOST_RECORDINGS
+
+
+def test_a_compiled_loss_is_left_to_the_compiler(eager):
+    run = Run("DQN")
+    run.update(6)
+    graphs, before, batch = [], replays(run.loss), run.batch()
+    compiled = torch.compile(run.loss, backend=lambda graph, _: graphs.append(graph) or graph)
+    term = compiled(batch.clone())["loss"]
+    assert graphs and replays(run.loss) == before
+    assert all(torch.equal(term, run.loss(batch.clone())["loss"]) for _ in range(4)) and replays(run.loss) > before
+
+
+def test_under_ddp_a_replay_keeps_its_graph(eager, tmp_path):
+    torch.distributed.init_process_group("gloo", init_method=(tmp_path / "store").as_uri(), rank=0, world_size=1)
+
+    def log():
+        run = Run("SAC")
+        wrapped = nn.parallel.DistributedDataParallel(run.loss, find_unused_parameters=True)
+        for step in range(8):
+            wrapped(run.batch())["loss_actor" if step % 2 else "loss_qvalue"].backward()
+            run.descend()
+        return run.log, replays(run.loss)
+
+    try:
+        ours = log()
+        with without_replaying():
+            assert ours == (log()[0], 5)
+    finally:
+        torch.distributed.destroy_process_group()

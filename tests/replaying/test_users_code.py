@@ -1,0 +1,225 @@
+"""Code of the user's runs at every call, unless it has been declared pure."""
+
+import random
+import types
+import warnings
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as functional
+from torch import nn
+from torchrl import objectives
+
+import torchrl_devicefix
+from tests.replaying.runs import ACT, OBS, Run, batch_of, replays
+from tests.stock import stock_torchrl
+from torchrl_devicefix import declare_pure
+
+pytestmark = pytest.mark.usefixtures("eager")
+SCALE = 1.0
+CONFIG = types.SimpleNamespace(shifts=[0.0], table=np.ones(2))
+
+
+def detail():
+    return next(row.detail for row in torchrl_devicefix.status() if row.name == "replaying.losses")
+
+
+def network(body, pure=True):
+    """A new class each time, since a declaration lasts."""
+
+    class Net(nn.Linear):
+        gain = 1.0
+
+        def __init__(self):
+            super().__init__(OBS, ACT)
+            self.calls = 0
+
+        def forward(self, observation):
+            return body(self, super().forward(observation))
+
+    if pure:
+        declare_pure(body)
+    return declare_pure(Net) if pure else Net
+
+
+def compare(body, change=lambda run: None, pure=True, undo=lambda: None):
+    """Returns how many calls were replayed before and after the change."""
+
+    def log():
+        random.seed(0), np.random.seed(0)
+        run = Run("DQN", net=network(body, pure))
+        run.do(lambda run: run.update(6))
+        before = replays(run.loss)
+        change(run)
+        run.do(lambda run: run.update(6))
+        undo()
+        return [*run.log, run.layer.calls], (before, replays(run.loss) - before)
+
+    ours, counts = log()
+    with stock_torchrl():
+        assert ours == log()[0]
+    return counts
+
+
+def test_an_undeclared_class_is_named_with_the_remedy():
+    class Counting(nn.Linear):
+        def forward(self, observation):
+            seen.append(1)
+            return super().forward(observation)
+
+    seen = []
+    Run("DQN", net=lambda: Counting(OBS, ACT)).update(8)
+    assert len(seen) == 16
+    assert "Counting" in detail() and "torchrl_devicefix.declare_pure" in detail()
+
+
+def test_a_declaration_takes_effect_in_a_running_loss():
+    class Late(nn.Linear):
+        pass
+
+    run = Run("DQN", net=lambda: Late(OBS, ACT))
+    run.update(5)
+    declare_pure(Late)
+    run.update(5)
+    assert replays(run.loss) >= 2 and "Late" not in detail()
+
+
+def test_a_declaration_does_not_cover_a_subclass():
+    class Sub(network(lambda _, x: x)):
+        pass
+
+    run = Run("DQN", net=Sub)
+    run.update(6)
+    assert not replays(run.loss)
+
+
+def test_an_instance_cannot_be_declared():
+    with pytest.raises(TypeError, match="class or a Python function.*Linear"):
+        declare_pure(nn.Linear(1, 1))
+
+
+def _helper(x):
+    return x * SCALE + CONFIG.shifts[0] + float(CONFIG.table[0])
+
+
+def _restore():
+    globals()["SCALE"], CONFIG.shifts, CONFIG.table = 1.0, [0.0], np.ones(2)
+
+
+CHANGES = {
+    "global": lambda run: globals().update(SCALE=2.0),
+    "class attribute": lambda run: setattr(type(run.layer), "gain", 3.0),
+    "instance attribute": lambda run: setattr(run.layer, "gain", 3.0),
+    "item of a list": lambda run: CONFIG.shifts.__setitem__(0, 1.0),
+    "attribute of a global": lambda run: setattr(CONFIG, "shifts", [2.0]),
+    "element of an array": lambda run: CONFIG.table.fill(5),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_what_declared_code_reads_is_guarded(change):
+    assert min(compare(lambda net, x: _helper(x) * net.gain, CHANGES[change], undo=_restore)) >= 3
+
+
+def test_a_closure_is_guarded():
+    scale = 1.0
+
+    def change(value):
+        nonlocal scale
+        scale = value
+
+    assert min(compare(lambda _, x: x * scale, lambda run: change(2.0), undo=lambda: change(1.0))) >= 3
+
+
+def _count(net, x):
+    net.calls += 1
+    return x
+
+
+def _warn(_, x):
+    warnings.warn("at every call", stacklevel=1)
+    return x
+
+
+def _hook(_, x):
+    if x.requires_grad:
+        x.register_hook(torch.neg)
+    return x
+
+
+def _in_half(_, x):
+    with torch.autocast("cpu", torch.bfloat16):
+        return (x @ torch.eye(ACT)).float()
+
+
+IMPURE = {
+    "counts its calls": _count,
+    "warns": _warn,
+    "hooks a gradient": _hook,
+    "autocasts": _in_half,
+    "draws from Python": lambda _, x: x + random.random(),
+    "draws from NumPy": lambda _, x: x + np.random.rand(),
+    "goes through NumPy": lambda _, x: x + torch.from_numpy(x.detach().numpy().copy()),
+    "reads a number": lambda _, x: x * x.mean().item(),
+    "weighs l1_loss": lambda _, x: functional.l1_loss(x, x.detach() + 1, reduction="none", weight=x.detach()),
+}
+
+
+@pytest.mark.parametrize("kind", IMPURE)
+def test_a_declared_class_that_is_seen_not_to_be_pure_runs(kind):
+    assert compare(IMPURE[kind]) == (0, 0)
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -grad * SCALE
+
+
+def _overwrite(_, x):
+    y = x.clone()
+    y[:, 0] = y[:, 1].exp()
+    return functional.relu(y + 1, inplace=True)
+
+
+PURE = {
+    "packs tensors in a list": lambda _, x: x * torch.tensor([x.detach().mean(), x.detach().max()]),
+    "drops out": lambda _, x: functional.dropout(x, 0.5),
+    "writes in place": _overwrite,
+    "has its own derivative": lambda _, x: Reversed.apply(x),
+    "reads .data": lambda net, x: x * net.bias.data,
+}
+
+
+@pytest.mark.parametrize("kind", PURE)
+def test_pure_code_is_replayed(kind):
+    declare_pure(Reversed)
+    assert min(compare(PURE[kind], CHANGES["global"], undo=_restore)) >= 3
+
+
+def test_a_branch_on_data_is_followed_and_what_came_before_is_undone():
+    def body(net, x):
+        x = x + torch.randn_like(x)
+        with torch.no_grad():
+            net.bias.data.mul_(0.99)
+        return x if (net.weight < 10).all() else -x
+
+    assert compare(body, lambda run: run.layer.weight.data.fill_(20))[0] >= 3
+
+
+def test_a_loss_of_the_users_can_be_declared():
+    @declare_pure
+    class Scaled(objectives.DQNLoss):
+        def forward(self, batch):
+            return super().forward(batch).apply(torch.sqrt)
+
+    loss = Scaled(Run("DQN").network, action_space="one-hot")
+    objectives.SoftUpdate(loss, tau=0.1)
+    batch = batch_of(loss)
+    terms = [loss(batch.clone())["loss"] for _ in range(6)]
+    assert replays(loss) == 3 and torch.equal(terms[0], terms[-1])
