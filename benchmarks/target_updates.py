@@ -1,4 +1,4 @@
-"""A soft update, and a buffer's reassignment beside living losses, stock against the plugin."""
+"""Target updates, and a buffer's reassignment beside living losses, stock against the plugin."""
 
 import functools
 
@@ -7,7 +7,7 @@ from timing import Work, stock_and_plugin
 from torch import nn
 from torchrl.data import OneHot
 from torchrl.modules import MLP, QValueActor
-from torchrl.objectives import DQNLoss, SoftUpdate
+from torchrl.objectives import DQNLoss, HardUpdate, SoftUpdate
 
 CALLS = 300
 
@@ -19,6 +19,11 @@ def dqn(norm: bool) -> DQNLoss:
 
 def soft_update(norm: bool, dtype: torch.dtype = torch.float32) -> Work:
     updater = SoftUpdate(dqn(norm).to(dtype), tau=0.005)
+    return lambda: [updater.step() for _ in range(CALLS)]
+
+
+def hard_update() -> Work:
+    updater = HardUpdate(dqn(norm=False), value_network_update_interval=50)
     return lambda: [updater.step() for _ in range(CALLS)]
 
 
@@ -40,6 +45,7 @@ if __name__ == "__main__":
         "soft update": functools.partial(soft_update, norm=False),
         "soft update, BatchNorm": functools.partial(soft_update, norm=True),
         "soft update, BatchNorm, bfloat16": functools.partial(soft_update, norm=True, dtype=torch.bfloat16),
+        "hard update, every 50th step": hard_update,
         "reassigning a buffer beside 50 losses": reassignment,
     }.items():
         stock, plugin = (seconds / CALLS * 1e6 for seconds in stock_and_plugin(set_up, rounds=15))

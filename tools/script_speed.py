@@ -38,8 +38,8 @@ class Script:
 
 
 SCRIPTS = {
-    "sac": Script("sac/sac.py", 200, 12, "collector.init_random_frames=200 collector.env_per_collector=1"),
-    "ppo_mujoco": Script("ppo/ppo_mujoco.py", 2048, 7, "logger.num_test_episodes=1"),
+    "sac": Script("sac/sac.py", 200, 10, "collector.init_random_frames=200 collector.env_per_collector=1"),
+    "ppo_mujoco": Script("ppo/ppo_mujoco.py", 2048, 6, "logger.num_test_episodes=1"),
     "dqn_cartpole": Script("dqn/dqn_cartpole.py", 1000, 16, "collector.init_random_frames=1000"),
 }
 SIDES = ("stock", "plugin")

@@ -155,6 +155,9 @@ def run_offline(checkout: Path, files: list[str], results: Results, seconds: flo
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as home:
         os.chdir(home)
         set_up_loopback()
+        for entry in checkout.iterdir():  # some tests name files from the root of the checkout
+            if entry.is_dir() and entry.name != "torchrl" and not entry.name.startswith("."):
+                Path(entry.name).symlink_to(entry)
         os.environ.update(HOME=home, TMPDIR=home, GLOO_SOCKET_IFNAME="lo", TP_SOCKET_IFNAME="lo")
         tempfile.tempdir = home
         import tensordict  # noqa: F401 - once, for all sessions
