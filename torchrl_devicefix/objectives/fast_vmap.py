@@ -21,7 +21,7 @@ from torchrl_devicefix.swap.overrides import overrides_of
 
 FIX = Fix(
     "losses.fast_vmap",
-    "A third of an ensemble's call on a small batch goes to taking its arguments apart and putting them together.",
+    "Much of an ensemble's call on a small batch goes to taking its arguments apart and putting them together.",
     remedy="They enter and leave vmap directly.",
     not_needed="objectives.plain:older_tensordict",
 )

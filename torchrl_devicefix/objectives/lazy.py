@@ -68,7 +68,7 @@ def fill_waiting_targets(loss: nn.Module) -> None:
 
 
 def has_lazy_tensors(loss: nn.Module) -> bool:
-    """Calls of losses ask this, and torch's own walk takes five times as long."""
+    """Calls of losses ask this, so it spares torch's walk with its names and nested generators."""
     modules, met = [loss], {id(loss)}
     for module in modules:
         for table in (module._parameters, module._buffers):
