@@ -27,9 +27,9 @@ ALGORITHMS = ("SAC", "TD3", "PPO", "DQN")
 @contextlib.contextmanager
 def eagerly():
     """A call is replayed from the fourth on, and its backward pass from the fifth."""
-    with mock.patch.multiple(calls, LEAST_PATIENCE=1, MOST_PATIENCE=1):
-        with mock.patch.object(program, "PASSES_BEFORE_FUSING", 1):
-            yield
+    patience = mock.patch.multiple(calls, LEAST_PATIENCE=1, MOST_PATIENCE=1)
+    with patience, mock.patch.object(program, "PASSES_BEFORE_FUSING", 1):
+        yield
 
 
 def replays(owner):
@@ -251,7 +251,9 @@ def other_memory(run):
 
 @move
 def load(run):
-    run.loss.load_state_dict({key: 0.9 * value if torch.is_tensor(value) else value for key, value in run.loss.state_dict().items()})
+    run.loss.load_state_dict(
+        {key: 0.9 * value if torch.is_tensor(value) else value for key, value in run.loss.state_dict().items()}
+    )
 
 
 @move

@@ -12,9 +12,18 @@ from torchrl.objectives.value import GAE, TD0Estimator, TD1Estimator, TDLambdaEs
 
 import torchrl_devicefix
 from tests.objectives import zoo
-from tests.replaying.runs import ALGORITHMS, OBS, Run, batch_of, bits, is_fused, mlp, replays, terms_of, without_replaying
+from tests.replaying.runs import (
+    ALGORITHMS,
+    OBS,
+    Run,
+    batch_of,
+    bits,
+    is_fused,
+    mlp,
+    replays,
+    without_replaying,
+)
 from tests.stock import stock_torchrl
-from torchrl_devicefix.diagnostics import count_transfers
 from torchrl_devicefix.replaying import calls
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -69,10 +78,16 @@ def test_terms_that_a_script_calls_are_replayed(eager):
 def trained(name):
     torch.manual_seed(0)
     loss, log = zoo.factory(name)(), []
-    targets = objectives.SoftUpdate(loss, tau=0.1) if any(key.startswith("target_") and key.endswith("_params") for key in loss._modules) else None
+    targets = (
+        objectives.SoftUpdate(loss, tau=0.1)
+        if any(key.startswith("target_") and key.endswith("_params") for key in loss._modules)
+        else None
+    )
     weights = [weight for weight in loss.parameters() if weight.requires_grad]
     for step in range(7):
-        batch = zoo.batch_for(name).apply(lambda leaf, step=step: leaf * 0.9**step if leaf.is_floating_point() else leaf)
+        batch = zoo.batch_for(name).apply(
+            lambda leaf, step=step: leaf * 0.9**step if leaf.is_floating_point() else leaf
+        )
         results = loss(batch)
         results = results[0] if isinstance(results, tuple) else results
         if weights:

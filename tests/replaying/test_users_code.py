@@ -95,7 +95,7 @@ def test_a_declaration_does_not_cover_a_subclass():
 
 
 def test_an_instance_cannot_be_declared():
-    with pytest.raises(TypeError, match="class or a Python function.*Linear"):
+    with pytest.raises(TypeError, match=r"class or a Python function.*Linear"):
         declare_pure(nn.Linear(1, 1))
 
 

@@ -32,7 +32,6 @@ _REVIEWED = (
         f"{PACKAGE}.{name}"
         for name in ("swap", "objectives", "modules", "devices", "replaying", "envs", "collectors.exploration_type")
     ),
-
     *(
         f"torch.{name}"
         for name in ("_export.utils", "_refs", "fx.experimental.symbolic_shapes", "utils._config_module")

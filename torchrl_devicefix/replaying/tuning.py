@@ -15,6 +15,7 @@ _COMMUTING = frozenset({"add", "mul"})
 _IN_PLACE: dict[str, Any] = {
     name: getattr(torch._C.TensorBase, f"{name}_") for name in (*_COMMUTING, "sub", "div", "neg", "relu")
 }
+_INTO_GRADIENT = {name: getattr(torch.ops.aten, name).grad_input for name in ("threshold_backward", "tanh_backward")}
 
 
 def tuned(steps: list[Step], fixed: set[Value], handed_on: Any, private: set[Value]) -> tuple[list[Step], Any]:
@@ -77,13 +78,16 @@ def _in_place(steps: list[Step], fixed: set[Value]) -> list[Step]:
     changed = []
     for step in steps:
         name = operator_name(step)
-        if name in _IN_PLACE and isinstance(step.results, Value) and not step.kwargs and len(step.args) <= 2:
+        is_candidate = (name in _IN_PLACE and len(step.args) <= 2) or name in _INTO_GRADIENT
+        if is_candidate and isinstance(step.results, Value) and not step.kwargs:
             for args in (step.args, step.args[::-1])[: 1 + (name in _COMMUTING)]:
                 target = args[0]
                 if not isinstance(target, Value) or last_read.get(target) is not step:
                     continue
                 if target.layout == step.results.layout and sum(target in owners[own] for own in step.reads) == 1:
-                    step = dataclasses.replace(step, function=_IN_PLACE[name], args=args)
+                    kwargs = {} if name in _IN_PLACE else {"grad_input": target}
+                    function = _IN_PLACE.get(name) or _INTO_GRADIENT[name]
+                    step = dataclasses.replace(step, function=function, args=args, kwargs=kwargs)
                     break
         changed.append(step)
     return changed

@@ -72,8 +72,9 @@ class Watcher:
                 return
             elif event == "call":
                 self._enter(frame)
-            elif event == "c_call" and (reason := _objection(*_names_of(argument))):
-                if not frame.f_globals.get("__name__", "").startswith(_SIMULATOR):
+            elif event == "c_call":
+                reason = _objection(*_names_of(argument))
+                if reason and not frame.f_globals.get("__name__", "").startswith(_SIMULATOR):
                     raise NotReplayableError(reason)
         except Exception as error:
             self._recorder.refuse(purity.reason_for(error))
