@@ -19,7 +19,7 @@ from torchrl_devicefix.replaying.purity import NotReplayableError
 from torchrl_devicefix.replaying.recorder import Recorder
 from torchrl_devicefix.replaying.watching import Watcher
 from torchrl_devicefix.replaying.writing import DivergedError
-from torchrl_devicefix.swap.catalogue import PACKAGE, Fix
+from torchrl_devicefix.swap.catalogue import PACKAGE, Fix, expand
 from torchrl_devicefix.swap.gate import last_declined, note_declined
 
 MOST_RECORDINGS = 6
@@ -209,6 +209,8 @@ def _each_history() -> list[History]:
 def _try_again() -> None:
     for history in _each_history():
         history.patience = LEAST_PATIENCE
+    for name in expand("replaying"):
+        last_declined.pop(name, None)
 
 
 def _release_cycles(phase: str, facts: dict[str, int]) -> None:
