@@ -50,8 +50,13 @@ def set_stream_state(stream: Any, state: Any) -> None:
 
 def write_stream(stream: Any, state: Any) -> None:
     """``set_stream_state``, which a failed transaction takes back."""
-    on_failure(set_stream_state, stream, stream_state(stream))
+    guard_stream(stream)
     set_stream_state(stream, state)
+
+
+def guard_stream(stream: Any) -> None:
+    """A failed transaction takes the stream back to here."""
+    on_failure(set_stream_state, stream, stream_state(stream))
 
 
 def new_stream(state: Any, device: Any = "cpu") -> Any:

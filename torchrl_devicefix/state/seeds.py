@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import zlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,6 +20,11 @@ def note_seed(env: object, seed: Any) -> None:
     if hasattr(seed, "__index__") and vars(env).get(_GIVEN, ())[-1:] != (seed,):
         for name in (_GIVEN, _OF_RUN):
             vars(env)[name] = (*vars(env).get(name, ())[:7], operator.index(seed))  # some scripts seed every episode
+
+
+def note_seeds(env: object, seeds: Sequence[int]) -> None:
+    """A seed for each env of a batch. One number stands for them all."""
+    note_seed(env, zlib.crc32(repr(list(seeds)).encode()))
 
 
 def seeds_given(env: object) -> tuple[int, ...]:

@@ -22,6 +22,11 @@ def is_gym(obj: Any, module: str, name: str, *packages: str) -> bool:
     return any(base is not None and issubclass(type(obj), base) for base in bases)
 
 
+def is_threaded(core: Any) -> bool:
+    """Whether this is the plugin's vector env, whose envs are in this process."""
+    return is_gym(core, ".envs.gym.batch.vector_env", "ThreadedVectorEnv", "torchrl_devicefix")
+
+
 def is_onlooker(layer: Any) -> bool:
     return type(layer).__name__ in _ONLOOKERS and type(layer).__module__.startswith("gym")
 
@@ -93,7 +98,8 @@ def skip_first_step_check(layers: dict[str, Any]) -> None:
 
 def _description(name: str, layer: Any) -> str:
     registered = getattr(getattr(layer, "spec", None), "id", None) if is_core(name) else None
-    observed = f"{type(layer).__name__} that observes {_shape(getattr(layer, 'observation_space', None))}"
+    kind = "AsyncVectorEnv" if is_threaded(layer) else type(layer).__name__  # each takes the other's state
+    observed = f"{kind} that observes {_shape(getattr(layer, 'observation_space', None))}"
     return observed if registered is None else f"{observed} ({registered})"
 
 

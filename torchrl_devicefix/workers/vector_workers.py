@@ -15,7 +15,7 @@ from types import FrameType
 from typing import Any
 
 from torchrl_devicefix.swap.steering import OnUnpickle, frames_of, shadowed
-from torchrl_devicefix.workers.gym_layers import is_gym
+from torchrl_devicefix.workers.gym_layers import is_gym, is_threaded
 
 _METHOD = "_devicefix_call"
 _SENDERS = ("reset_async", "step_async", "call_async", "set_attr")
@@ -23,9 +23,9 @@ _turns: weakref.WeakKeyDictionary[Any, threading.RLock] = weakref.WeakKeyDiction
 
 
 def count(core: Any) -> int:
-    """A custom worker need not answer calls."""
+    """A custom worker need not answer calls, and a batch on threads has none."""
     answers = is_gym(core, ".vector", "AsyncVectorEnv", "gymnasium") and getattr(core, "worker", None) is None
-    return core.num_envs if answers else 0
+    return core.num_envs if answers and not is_threaded(core) else 0
 
 
 def call_if_idle(core: Any, function: Callable[..., Any], *arguments: Any) -> None:

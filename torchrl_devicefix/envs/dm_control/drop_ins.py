@@ -28,6 +28,7 @@ class DMControlEnv(_Suite, DMControlWrapper, metaclass=_Workers):  # type: ignor
 
     Keyword Args:
         num_envs: Makes one env of batch size ``[num_envs]``, whose physics runs on threads. It needs MuJoCo 4.2.
+            ``task_name`` may then be a list of tasks that share the envs, and ``seed`` a list with each env's.
         num_threads: The number of those threads. By default, that of the CPUs which the process may run on.
         render_kwargs: Passed to ``physics.render``, such as ``{"height": 84, "width": 84}``.
         task_kwargs: Passed to the task, such as ``{"time_limit": 5}``.

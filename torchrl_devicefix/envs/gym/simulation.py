@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
+from torchrl_devicefix.envs.stepping.batch.physics import REDRAW
 from torchrl_devicefix.simulation import libraries, streams
 from torchrl_devicefix.simulation.members import attributes
 from torchrl_devicefix.simulation.set_up import Root
@@ -16,7 +17,7 @@ from torchrl_devicefix.state.classes import module_of
 from torchrl_devicefix.state.guards import guard_items
 from torchrl_devicefix.state.transaction import on_failure, transaction
 from torchrl_devicefix.workers import gym_layers, vector_workers
-from torchrl_devicefix.workers.gym_layers import CORE, is_core, is_gym, is_onlooker, named_layers
+from torchrl_devicefix.workers.gym_layers import CORE, is_core, is_gym, is_onlooker, is_threaded, named_layers
 
 _keeper_in_worker = SimpleNamespace()
 
@@ -30,7 +31,7 @@ class GymSimulation(Simulation):
         super().__init__(keeper)
         self._layers = named_layers(env)
         self._core = self._layers[CORE]
-        self._worker_count = vector_workers.count(self._core)
+        self._workers = _workers_of(self._core)
         if (watch := vars(keeper).get(libraries.SET_UP)) and watch.set_up and not watch.has_stepped:
             outermost = next(layer for layer in self._layers.values() if not is_onlooker(layer))
             if not (own_layer(keeper) or watch.is_within_a_call or watch.set_up.node_of(outermost)):
@@ -56,7 +57,7 @@ class GymSimulation(Simulation):
 
     def out_of_sight(self, layers: Collection[str]) -> str | None:
         for name in filter(is_core, layers):
-            if is_gym(core := self._layers[name], ".vector", "AsyncVectorEnv") and not vector_workers.count(core):
+            if is_gym(core := self._layers[name], ".vector", "AsyncVectorEnv") and not _workers_of(core):
                 return "the workers of this AsyncVectorEnv cannot be asked for their state"
             if module := _simulator_module(type(core)):
                 return f"{type(core).__name__} keeps its state in {module}"
@@ -66,7 +67,8 @@ class GymSimulation(Simulation):
         return type(self._core).__name__
 
     def begin(self, event: Event) -> None:
-        self._in_workers_if_idle("begin", event)
+        if self._workers:
+            self._workers.begin(event)
         super().begin(event)
         if event is not Event.LOAD:
             gym_layers.before_looking(self._layers)
@@ -74,15 +76,19 @@ class GymSimulation(Simulation):
     def finish(self) -> None:
         gym_layers.after_looking(self._layers)
         super().finish()
-        self._in_workers_if_idle("finish")
+        if self._workers:
+            self._workers.finish()
 
     def note_step(self) -> None:
-        self._in_workers_if_idle("note_step")
+        if self._workers:
+            self._workers.note_step()
         super().note_step()
 
     def capture(self) -> Record:
-        workers = vector_workers.call_each(self._core, _in_worker, [("capture",)] * self._worker_count)
+        workers = self._workers.capture() if self._workers else []
         record = super().capture() | {"workers": workers, "autoreset": vector_workers.read_autoreset()}
+        if self._redraws():
+            record["redraws"] = True
         if self.keeper is _keeper_in_worker:  # the process has no other use for them
             record["process_streams"] = streams.read_process_streams()
         record["cameras"] = {name: camera.lookat.copy() for name, camera in self._cameras().items()}
@@ -100,21 +106,20 @@ class GymSimulation(Simulation):
                     gym_layers.skip_first_step_check(named_layers(root.get()))
                 gym_layers.skip_first_step_check(self._layers)
                 vector_workers.write_autoreset(saved["autoreset"])
-            if (count := self._worker_count) and saved["workers"]:
-                before = vector_workers.call_each(self._core, _in_worker, [("capture",)] * count)
-                on_failure(self._restore_workers, before, True, True)
+                differences += [REDRAW] if saved.get("redraws", False) != self._redraws() else []
+            if self._workers and saved["workers"]:
+                on_failure(self._restore_workers, self._workers.capture(), True, True)
                 differences += self._restore_workers(saved["workers"], with_episode, with_streams)
             return differences
 
     def _restore_workers(self, records: list[Any], with_episode: bool, with_streams: bool) -> list[str]:
         if len(records) != self._core.num_envs:
             raise ValueError(f"it is of {len(records)} worker processes, and this env has {self._core.num_envs}")
-        arguments = [("restore", own, with_episode and not own["obstacle"], with_streams) for own in records]
-        return [place for places in vector_workers.call_each(self._core, _in_worker, arguments) for place in places]
+        arguments = [(own, with_episode and not own["obstacle"], with_streams) for own in records]
+        return [place for places in self._workers.restore(arguments) for place in places]
 
-    def _in_workers_if_idle(self, *arguments: Any) -> None:
-        if self._worker_count:
-            vector_workers.call_if_idle(self._core, _in_worker, *arguments)
+    def _redraws(self) -> bool:
+        return is_threaded(self._core) and self._core._draw is not None
 
     def _cameras(self) -> dict[str, Any]:
         """Gymnasium aims one at wherever the bodies are in its first frame, unless it was told where to look."""
@@ -128,6 +133,34 @@ class GymSimulation(Simulation):
             name: own for name, own in renderers.items() if getattr(own, "viewer", None) is not None
         }
         return {name: own.viewer.cam for name, own in in_use.items() if "lookat" not in (own.default_cam_config or {})}
+
+
+class _InProcesses:
+    """The simulations in the workers of an asynchronous vector env."""
+
+    def __init__(self, core: Any) -> None:
+        self._core = core
+
+    def begin(self, event: Event) -> None:
+        vector_workers.call_if_idle(self._core, _in_worker, "begin", event)
+
+    def finish(self) -> None:
+        vector_workers.call_if_idle(self._core, _in_worker, "finish")
+
+    def note_step(self) -> None:
+        vector_workers.call_if_idle(self._core, _in_worker, "note_step")
+
+    def capture(self) -> list[Record]:
+        return vector_workers.call_each(self._core, _in_worker, [("capture",)] * self._core.num_envs)
+
+    def restore(self, arguments: list[tuple[Any, ...]]) -> list[list[str]]:
+        return vector_workers.call_each(self._core, _in_worker, [("restore", *own) for own in arguments])
+
+
+def _workers_of(core: Any) -> Any:
+    if is_threaded(core):
+        return core._simulations
+    return _InProcesses(core) if vector_workers.count(core) else None
 
 
 def _in_worker(env: Any, method: str, *arguments: Any) -> Any:

@@ -2,27 +2,35 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from tensordict import TensorDictBase
 from torchrl._utils import seed_generator
+from torchrl.data import Categorical
 from torchrl.envs import EnvBase
+from torchrl.envs.utils import check_env_specs
 
 from torchrl_devicefix.devices.backends import CPU
 from torchrl_devicefix.devices.packing import upload_packed
 from torchrl_devicefix.envs.dm_control.batch import saving
 from torchrl_devicefix.envs.dm_control.batch.episodes import FLAG_KEYS, Episodes
+from torchrl_devicefix.envs.dm_control.batch.mixture import TASK_KEY, Mixture
+from torchrl_devicefix.envs.dm_control.batch.pool import SuitePool
+from torchrl_devicefix.envs.dm_control.building import arguments
 from torchrl_devicefix.envs.dm_control.building.specs import cast, dtype_for, parse_dtype
 from torchrl_devicefix.envs.dm_control.fast.stepper import FIX
 from torchrl_devicefix.envs.stepping import transitions
+from torchrl_devicefix.envs.stepping.batch.physics import BatchPhysics, redraw
 from torchrl_devicefix.envs.stepping.flags import note_uploaded_flags
 from torchrl_devicefix.envs.stepping.output_pool import OutputPool
-from torchrl_devicefix.state.seeds import note_seed
+from torchrl_devicefix.state.seeds import note_seed, note_seeds
 from torchrl_devicefix.swap import StandIn, review
+from torchrl_devicefix.swap.steering import is_called_by
 
 _STEP_MDP = transitions.step_mdp_gate(FIX)
 _HOST = (None, CPU)
@@ -45,50 +53,61 @@ _LOOP = StandIn(
 )
 
 
-class BatchedDMControlEnv(EnvBase):
-    """Many envs of one suite task, stepped on threads. It gives what a ``SerialEnv`` of them gives.
+class BatchedDMControlEnv(BatchPhysics, EnvBase):
+    """Many envs of one suite domain, stepped on threads. It gives what a ``SerialEnv`` of them gives.
 
     Make one with ``DMControlEnv(domain, task, num_envs=N)``.
 
     Args:
         single: A ``DMControlEnv`` whose specs, device, dtype and ``frame_skip`` each env of the batch has.
         episodes: The simulations.
+        task_name: That of all envs, or a list with each env's.
     """
 
     _has_frame_skip = True
     _undoes_failed_simulation_loads = True
 
-    def __init__(self, single: Any, episodes: Episodes) -> None:
-        size = episodes.pool.size
+    def __init__(self, single: Any, episodes: Episodes | Mixture, task_name: str | list[str]) -> None:
+        size = len(episodes.everyone)
         super().__init__(
             device=single.device, batch_size=torch.Size([size]), allow_done_after_reset=single._allow_done_after_reset
         )
-        self.env_name, self.task_name, self.num_envs = single.env_name, single.task_name, size
+        self.env_name, self.task_name, self.num_envs = single.env_name, task_name, size
         self.frame_skip, self.from_pixels, self.pixels_only = single.frame_skip, single.from_pixels, single.pixels_only
         self._episodes, self._float_dtype = episodes, single.__dict__.get("_float_dtype")
         self._outputs: OutputPool | None = None
         self._action_size = single.action_spec.shape[0]
         for group in ("observation", "reward", "done", "action", "state"):
             spec = getattr(single, name := f"full_{group}_spec")
-            setattr(self, name, spec.expand(size).clone().to(single.device or CPU))
+            spec = spec.expand(size).clone()
+            if group == "observation" and isinstance(episodes, Mixture):
+                spec[TASK_KEY] = Categorical(len(episodes.parts), (size, 1), spec.device)
+            setattr(self, name, spec.to(single.device or CPU))
+        self._has_stepped = False
         self.is_closed = False
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}(env={self.env_name}, task={self.task_name}, batch_size={self.batch_size})"
+        return f"{type(self).__name__}(env={self.env_name}, task={self._tasks}, batch_size={self.batch_size})"
 
     @property
     def num_threads(self) -> int:
         """The threads that step the physics, the caller's included."""
-        return self._episodes.pool.running.batch.nthread
+        return max(pool.running.batch.nthread for pool in self._pools())
 
-    def set_seed(self, seed: int | None = None, static_seed: bool = False) -> int | None:
-        """Give each env the seed that a ``SerialEnv`` would, and return the next one."""
+    def set_seed(self, seed: Any = None, static_seed: bool = False) -> int | None:
+        """Give each env the seed that a ``SerialEnv`` would, or its own from a list, and return the next one."""
         if seed is None:
             return None
-        *seeds, following = [seed] * (self.num_envs + 1) if static_seed else seed_chain(seed, self.num_envs + 1)
-        self._episodes.seed(seeds)
+        if is_list := arguments.is_list(seed):
+            seeds = arguments.checked_seeds(seed, self.num_envs)
+            following = seeds[-1] if static_seed else seed_generator(seeds[-1])
+        else:
+            *seeds, following = [seed] * (self.num_envs + 1) if static_seed else seed_chain(seed, self.num_envs + 1)
+        streams = [np.random.RandomState(own) for own in seeds]
+        self._redraw(self._episodes.everyone, streams)
+        self._episodes.seed(streams)
         self.is_closed = False
-        note_seed(self, seed)
+        note_seeds(self, seeds) if is_list else note_seed(self, seed)
         return following
 
     def step_and_maybe_reset(self, tensordict: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
@@ -102,7 +121,7 @@ class BatchedDMControlEnv(EnvBase):
 
     def get_simulation_state(self) -> dict[str, Any]:
         """Save the physics, the random streams and the step counts, as a dict of plain values."""
-        return saving.save(self._episodes, self._description)
+        return saving.save(self._episodes.parts, self._description, self._draw is not None)
 
     def set_simulation_state(self, state: Mapping[str, Any]) -> None:
         """Go on from where ``get_simulation_state`` was called, on this env or another of the same task and size.
@@ -110,11 +129,12 @@ class BatchedDMControlEnv(EnvBase):
         Raises:
             ValueError: The state is damaged, or of another task, size or format. The env is then as it was.
         """
-        saving.restore(self._episodes, self._description, state)
+        saving.restore(self._episodes.parts, self._description, self._draw is not None, state)
 
     def close(self, *, raise_if_closed: bool = True) -> None:
         """End the threads. A later step or reset starts them again."""
-        self._episodes.pool.stop()
+        for pool in self._pools():
+            pool.stop()
         self.is_closed = True
 
     def to(self, *args: Any, **kwargs: Any) -> Any:
@@ -131,7 +151,29 @@ class BatchedDMControlEnv(EnvBase):
 
     @property
     def _description(self) -> str:
-        return f"{self.num_envs} envs of {self.env_name}-{self.task_name}"
+        return f"{self.num_envs} envs of {self.env_name}-{self._tasks}"
+
+    @property
+    def _tasks(self) -> str:
+        names = self.task_name
+        return names if isinstance(names, str) else "/".join(names[pool.first] for pool in self._pools())
+
+    def _pools(self) -> list[SuitePool]:
+        return [part.pool for part in self._episodes.parts]
+
+    @contextlib.contextmanager
+    def _script_editing(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for pool in self._pools():
+                stack.enter_context(pool.script_editing(is_set_up=not self._has_stepped))
+            yield
+
+    def _redraw(self, chosen: np.ndarray, streams: Sequence[np.random.RandomState] = ()) -> None:
+        """For envs that are about to be reset."""
+        if self._draw is not None and chosen.any():
+            streams = streams or [task.random for part in self._episodes.parts for task in part.tasks]
+            due = [(pool, [own for own in range(pool.size) if chosen[pool.first + own]]) for pool in self._pools()]
+            redraw(self._draw, [(pool, {own: streams[pool.first + own] for own in indices}) for pool, indices in due])
 
     def _steps_by_itself(self) -> bool:
         return getattr(self._step, "__func__", None) is _OWN_STEP
@@ -141,7 +183,8 @@ class BatchedDMControlEnv(EnvBase):
 
     def _reset(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:  # type: ignore[override]
         self.is_closed = False
-        arrays = self._episodes.reset(self._chosen(tensordict, "_reset"), self._host_dtype())
+        self._redraw(chosen := self._chosen(tensordict, "_reset"))
+        arrays = self._episodes.reset(chosen, self._host_dtype())
         arrays |= {flag: np.zeros(self.num_envs, bool) for flag in FLAG_KEYS}
         return self._delivered(self._on_host(_with_width(arrays)))
 
@@ -158,13 +201,12 @@ class BatchedDMControlEnv(EnvBase):
         """Step, and say whether an episode has ended without asking the device."""
         self.__dict__["is_closed"] = False
         actions, episodes, ready = self._actions(tensordict), self._episodes, self._outputs
-        if (
-            ready is not None
-            and chosen is episodes.everyone
-            and (step := episodes.step_midway(actions, self.frame_skip))
-        ):
-            outputs, raised = ready.filled(*step), _NONE_RAISED
+        if not self._has_stepped:
+            self._has_stepped = not is_called_by(check_env_specs)
+        if ready is not None and chosen is episodes.everyone and episodes.is_midway(self.frame_skip):
+            outputs, raised = ready.filled(*episodes.step_midway(actions, self.frame_skip)), _NONE_RAISED
         else:
+            self._redraw(chosen & np.concatenate([part.finished for part in episodes.parts]))
             dtype = self._host_dtype()
             observation, reward, flags = episodes.step(actions, chosen, self.frame_skip, dtype)
             arrays = _with_width(

@@ -5,12 +5,12 @@ from __future__ import annotations
 import contextlib
 import copy
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from torchrl_devicefix.envs.dm_control.batch.pool import Pool
+from torchrl_devicefix.envs.dm_control.batch.pool import SuitePool
 from torchrl_devicefix.envs.dm_control.fast.stepper import raised_flags
 from torchrl_devicefix.envs.dm_control.layers import is_pixel_wrapper
 from torchrl_devicefix.envs.dm_control.tasks import review
@@ -38,7 +38,7 @@ class _RehearsalOver(Exception):
 class Episodes:
     """Takes over ``simulator``, a suite environment that may be under a pixel wrapper, as the bench of all."""
 
-    def __init__(self, simulator: Any, streams: Sequence[np.random.RandomState], threads: int | None) -> None:
+    def __init__(self, simulator: Any, streams: Sequence[np.random.RandomState], threads: int | None, first: int) -> None:
         size = len(streams)
         self._specs = {key: (spec.shape, spec.dtype) for key, spec in simulator.observation_spec().items()}
         self._pixels, self._render_kwargs = None, {}
@@ -47,7 +47,7 @@ class Episodes:
             simulator = simulator._env
         self._bench = simulator
         self._kinds: tuple[Any, ...] = type(simulator), type(simulator.physics), type(simulator.task)
-        self.pool = Pool(simulator.physics, size, threads)
+        self.pool = SuitePool(simulator.physics, size, threads, first)
         self.settings = {name: value for name, value in vars(simulator.task).items() if name != "_random"}
         self.tasks = [copy.copy(simulator.task) for _ in range(size)]
         for task, stream in zip(self.tasks, streams, strict=True):
@@ -59,8 +59,12 @@ class Episodes:
         # As in a SerialEnv, a partial reset shows the other simulations as they last began.
         self.starts = self._blank(np.float64)
 
-    def seed(self, seeds: Iterable[int]) -> None:
-        streams = [np.random.RandomState(seed) for seed in seeds]
+    @property
+    def parts(self) -> list[Episodes]:
+        """As a ``Mixture`` has them."""
+        return [self]
+
+    def seed(self, streams: Sequence[np.random.RandomState]) -> None:
         for task, stream in zip(self.tasks, streams, strict=True):
             task._random = stream
         self._begin(self.everyone)  # as a single env's set_seed does
@@ -93,14 +97,17 @@ class Episodes:
             self.frames_left = self._bench._step_limit - int(self.step_counts.max())
         return outcome
 
-    def step_midway(self, actions: np.ndarray, frames: int) -> tuple[Observation, np.ndarray] | None:
-        """The usual step, in which all take part and no episode ends, or ``None`` if this one is not like that.
+    def is_midway(self, frames: int) -> bool:
+        """Whether ``step_midway`` can take the next step."""
+        return frames < self.frames_left and self._pixels is None and self._formulas() is not None
+
+    def step_midway(self, actions: np.ndarray, frames: int) -> tuple[Observation, np.ndarray]:
+        """The usual step, in which all take part and no episode ends.
 
         Returns the observation, with a column for each simulation and good until the next call, and the rewards.
         """
-        if frames >= self.frames_left or self._pixels is not None or (formulas := self._formulas()) is None:
-            return None
         pool, task = self.pool, self.tasks[0]
+        formulas = pool.running.formulas
         reward: Any = None
         pool.running.ctrl[...] = actions
         for _ in range(frames):
@@ -218,7 +225,7 @@ class Episodes:
         try:
             yield
         except sys.modules["dm_control.rl.control"].PhysicsError as error:
-            raise type(error)(f"{error}, in env {index}") from error
+            raise type(error)(f"{error}, in env {self.pool.first + index}") from error
         finally:
             self.pool.store(index)
             self.step_counts[index], self.finished[index] = bench._step_count, bench._reset_next_step

@@ -8,6 +8,9 @@ import numbers
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import numpy as np
+import torch
+
 # What DMControlWrapper._build_env reads.
 WRAPPER_OPTIONS = ("from_pixels", "pixels_only", "camera_id", "render_kwargs", "dtype", "categorical_action_encoding")
 # What torchrl has taken out before the env is built.
@@ -42,12 +45,29 @@ def check_names(given: Any, function: Callable[..., Any], what: str, others: Ite
             raise TypeError(f"{what} got an unexpected keyword argument {name!r}. {hint(name, [*parameters, *others])}")
 
 
+def is_list(value: Any) -> bool:
+    return isinstance(value, list | tuple | range) or (isinstance(value, np.ndarray | torch.Tensor) and value.ndim > 0)
+
+
+def checked_seeds(seeds: Any, size: int) -> list[int]:
+    """One for each env of a batch."""
+    seeds = seeds.tolist() if hasattr(seeds, "tolist") else list(seeds)
+    if len(seeds) != size:
+        raise ValueError(f"A list of seeds needs one for each of the {size} envs, but it has {len(seeds)}.")
+    for seed in seeds:
+        if not (isinstance(seed, numbers.Integral) and 0 <= int(seed) < 2**32):
+            raise ValueError(f"Each seed must be an integer from 0 to 2**32 - 1, but got {seed!r}.")
+    return list(map(int, seeds))
+
+
 def pop_seed(kwargs: dict[str, Any]) -> int | None:
+    if is_list(kwargs.get("seed")):
+        raise ValueError(f"A list of seeds needs num_envs. Otherwise seed must be an integer, but got {kwargs['seed']!r}.")
     seeds = [seed for name in SEED_NAMES if (seed := kwargs.pop(name, None)) is not None]
     for seed in seeds:
         if isinstance(seed, str | float) or (isinstance(seed, numbers.Integral) and not 0 <= int(seed) < 2**32):
             raise ValueError(f"seed must be None or an integer from 0 to 2**32 - 1, but got {seed!r}.")
-    if len(set(seeds)) > 1:
+    if len(seeds) > 1 and seeds[0] != seeds[1]:
         raise ValueError(f"seed and _seed mean the same, but got seed={seeds[0]} and _seed={seeds[1]}.")
     return seeds[0] if seeds else None
 

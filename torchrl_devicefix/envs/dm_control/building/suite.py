@@ -68,6 +68,9 @@ def _make(cls: Any, upstream: Upstream, args: tuple[Any, ...], num_workers: int 
 class _Suite(stock.DMControlEnv):
     @fix(ARGUMENTS)
     def _check_kwargs(self, upstream: Upstream, kwargs: dict[str, Any]) -> None:
+        if arguments.is_list(kwargs.get("task_name")):
+            error_type = _UnclaimedBatchError if "num_envs" in kwargs else TypeError
+            raise error_type(f"A list of tasks needs num_envs, such as num_envs={len(kwargs['task_name'])}.")
         try:
             upstream(kwargs)
         except RuntimeError as error:
