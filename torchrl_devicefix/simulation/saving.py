@@ -23,6 +23,7 @@ from torchrl_devicefix.simulation.set_up import SetUp, steps_of
 from torchrl_devicefix.simulation.streams import device_of, stream_state
 from torchrl_devicefix.state import codec
 from torchrl_devicefix.state.classes import class_name, find_class, imported
+from torchrl_devicefix.workers.gym_layers import name_in_states
 
 _WRITABLE = frozenset((*WITH_NAMES, Kind.MAPPING, Kind.SEQUENCE, Kind.CELL, Kind.TENSOR))
 _ALIGNMENT = 64
@@ -168,7 +169,7 @@ class Writer:
         for own in reversed(way):
             self._places[own] = len(self.entries)
             self.entries.append(
-                ("place", (own.step, own.cls.__name__), [[self._places[own.parent]]] if own.parent else [])
+                ("place", (own.step, name_in_states(own.cls)), [[self._places[own.parent]]] if own.parent else [])
             )
         return self._places[node]
 

@@ -19,6 +19,7 @@ from torchrl_devicefix.simulation.nodes import GONE, Node
 from torchrl_devicefix.simulation.set_up import SetUp
 from torchrl_devicefix.simulation.streams import new_stream
 from torchrl_devicefix.state.classes import find_class
+from torchrl_devicefix.workers.gym_layers import name_in_states
 
 # Where memory from the saved device of this name goes.
 Placement = Callable[[str], Any]
@@ -82,7 +83,7 @@ class Table:
         if tag == "place":
             parent = self.nodes[codes[0][0]] if codes else None
             held = self._set_up.roots.get(detail[0]) if parent is None else _follow(parent.members or {}, detail[0])
-            if (node := self._set_up.held_node(held)) is None or node.cls.__name__ != detail[1]:
+            if (node := self._set_up.held_node(held)) is None or name_in_states(node.cls) != detail[1]:
                 label = detail[0] if parent is None else parent.label_of(detail[0])
                 raise ValueError(f"its {label} was a {detail[1]}, and this env was set up without one there")
             self.nodes[index], self._objects[index] = node, node.get()

@@ -12,6 +12,7 @@ CORE = "core"
 STATISTICS = {"NormalizeObservation": "obs_rms", "NormalizeReward": "return_rms"}
 # On a normalising wrapper: its count, for as long as only resets and trials have raised it. None during one.
 _COUNT_WITHOUT_STEPS = "_count_without_steps"
+_THREADED = ("torchrl_devicefix.envs.gym.batch.vector_env", "ThreadedVectorEnv")
 # They only look on, so a state moves between envs with and without them.
 _ONLOOKERS = ("PassiveEnvChecker", "AddRenderObservation", "HumanRendering", "RenderCollection", "RecordVideo")
 
@@ -24,7 +25,12 @@ def is_gym(obj: Any, module: str, name: str, *packages: str) -> bool:
 
 def is_threaded(core: Any) -> bool:
     """Whether this is the plugin's vector env, whose envs are in this process."""
-    return is_gym(core, ".envs.gym.batch.vector_env", "ThreadedVectorEnv", "torchrl_devicefix")
+    return (type(core).__module__, type(core).__name__) == _THREADED
+
+
+def name_in_states(cls: type) -> str:
+    """That vector env goes by the name of Gymnasium's, so that each takes the other's state."""
+    return "AsyncVectorEnv" if (cls.__module__, cls.__name__) == _THREADED else cls.__name__
 
 
 def is_onlooker(layer: Any) -> bool:
@@ -98,8 +104,7 @@ def skip_first_step_check(layers: dict[str, Any]) -> None:
 
 def _description(name: str, layer: Any) -> str:
     registered = getattr(getattr(layer, "spec", None), "id", None) if is_core(name) else None
-    kind = "AsyncVectorEnv" if is_threaded(layer) else type(layer).__name__  # each takes the other's state
-    observed = f"{kind} that observes {_shape(getattr(layer, 'observation_space', None))}"
+    observed = f"{name_in_states(type(layer))} that observes {_shape(getattr(layer, 'observation_space', None))}"
     return observed if registered is None else f"{observed} ({registered})"
 
 

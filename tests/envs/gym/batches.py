@@ -66,6 +66,6 @@ def assert_equal(actual, expected):
             assert_equal(*pair)
     elif isinstance(expected, np.ndarray | np.generic):
         assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
-        assert actual.tobytes() == expected.tobytes(), (actual, expected)
+        assert actual.tobytes() == expected.tobytes()
     else:
         assert actual == expected

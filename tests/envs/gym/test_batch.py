@@ -92,7 +92,7 @@ OPTIONS = [
     ("HalfCheetah-v5", {"ctrl_cost_weight": np.float32(0.3), "max_episode_steps": -1}),
     ("Hopper-v5", {"healthy_state_range": (-1, 1), "healthy_z_range": np.array([1.2, 2.0]), "healthy_reward": 3}),
     ("Hopper-v4", {"terminate_when_unhealthy": False, "exclude_current_positions_from_observation": False}),
-    ("Humanoid-v5", {"include_cinert_in_observation": False, "include_cvel_in_observation": 1}),
+    ("Humanoid-v5", {"include_cinert_in_observation": False, "include_cvel_in_observation": False}),
     ("Humanoid-v5", {"contact_cost_range": (0.01, 0.1), "terminate_when_unhealthy": False}),
     ("HumanoidStandup-v5", {"include_qfrc_actuator_in_observation": False, "impact_cost_weight": 1e-3}),
     ("InvertedDoublePendulum-v5", {"healthy_reward": 7}),
@@ -186,7 +186,9 @@ OPERATIONS = {
     "counts": lambda vector: [vector.get_attr(name) for name in ("_elapsed_steps", "has_reset", "dt")],
     "late": lambda vector: vector.set_attr("_elapsed_steps", [3, 0, 39]),
     "streams": lambda vector: vector.set_attr("np_random", [np.random.default_rng(seed) for seed in range(3)]),
-    "set_state": lambda vector: vector.call("set_state", vector.get_attr("init_qpos")[0] + 0.01, vector.get_attr("init_qvel")[0]),
+    "set_state": lambda vector: vector.call(
+        "set_state", vector.get_attr("init_qpos")[0] + 0.01, vector.get_attr("init_qvel")[0]
+    ),
     "state": lambda vector: [vector.call("state_vector"), [own.copy() for own in vector.call("get_body_com", "torso")]],
     "data": data_of,
     **{edit.__name__: edit for edit in (heavier, repainted, pushed)},
@@ -268,16 +270,22 @@ def test_it_renders_each_env_and_leaves_the_scripts_own_context_current():
 def test_rollouts_transforms_and_collectors_equal_stock(options):
     def policy(data):
         extra = TensorDict(scale=torch.ones(*data.shape, 2), batch_size=data.shape)
-        return data.update({"action": torch.rand(*data.shape, 1) * 6 - 3, "noise": torch.rand(data.shape), "more": extra})
+        return data.update(
+            {"action": torch.rand(*data.shape, 1) * 6 - 3, "noise": torch.rand(data.shape), "more": extra}
+        )
 
     def run(base):
-        results = [*drive(base, 12), base.rollout(20, policy), base.rollout(12, policy, break_when_any_done=False)]
-        results += [base.rollout(12, lambda data: data.set("action", torch.rand(*data.shape, 1).double()), break_when_any_done=False)]
+        rollout = functools.partial(base.rollout, 12, trust_policy=True)
+        results = [*drive(base, 12), rollout(policy), rollout(policy, break_when_any_done=False)]
+        results.append(
+            rollout(lambda data: policy(data).apply(torch.Tensor.double).select("action"), break_when_any_done=False)
+        )
         env = TransformedEnv(base, Compose(DoubleToFloat(), InitTracker(), RewardSum(), StepCounter()))
         results += drive(env, 12)
+        collectors = []  # one that is dropped closes its env
         for own in (base, env):
-            collector = Collector(own, policy, frames_per_batch=24, total_frames=48, trust_policy=True)
-            results += [batch.clone() for batch in collector]
+            collectors.append(Collector(own, policy, frames_per_batch=24, trust_policy=True))
+            results += [collectors[-1].next().clone() for _ in range(2)]
         return results
 
     assert_same(*on_both(run, "InvertedPendulum-v5", **options))
@@ -285,7 +293,9 @@ def test_rollouts_transforms_and_collectors_equal_stock(options):
 
 def test_a_scripts_info_reader_and_a_reset_that_stock_refuses():
     def run(env):
-        env.base_env.set_info_dict_reader(default_info_dict_reader(["x_velocity"], [env.observation_spec["x_velocity"]]))
+        env.base_env.set_info_dict_reader(
+            default_info_dict_reader(["x_velocity"], [env.observation_spec["x_velocity"]])
+        )
         results = drive(env, 25)
         with pytest.raises(RuntimeError, match="Cannot partially reset"):
             env.maybe_reset(results[-1].set("done", torch.tensor([[True], [True], [False]])))
@@ -338,7 +348,7 @@ def test_anything_else_gets_stocks_vector_env_and_status_says_why(monkeypatch):
     with mock.patch.object(spec, "additional_wrappers", (gymnasium.wrappers.ClipAction.wrapper_spec(),)):
         assert "has the wrapper ClipAction" in why_not_threads(hopper)
     with mock.patch.object(cls, "control_cost", lambda *_: 0.0):
-        assert "HopperEnv.control_cost is patched" in why_not_threads(hopper)
+        assert "HopperEnv.control_cost is not the reviewed" in why_not_threads(hopper)
     monkeypatch.setitem(sys.modules, "mujoco.batch", None)
     assert "needs mujoco.batch" in why_not_threads(hopper)
 

@@ -38,7 +38,9 @@ class _RehearsalOver(Exception):
 class Episodes:
     """Takes over ``simulator``, a suite environment that may be under a pixel wrapper, as the bench of all."""
 
-    def __init__(self, simulator: Any, streams: Sequence[np.random.RandomState], threads: int | None, first: int) -> None:
+    def __init__(
+        self, simulator: Any, streams: Sequence[np.random.RandomState], threads: int | None, first: int
+    ) -> None:
         size = len(streams)
         self._specs = {key: (spec.shape, spec.dtype) for key, spec in simulator.observation_spec().items()}
         self._pixels, self._render_kwargs = None, {}

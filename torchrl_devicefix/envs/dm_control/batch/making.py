@@ -104,7 +104,9 @@ def _check_specs(singles: Sequence[Any]) -> None:
         )
         for key in {**ours, **theirs}:
             if key not in ours or key not in theirs or ours[key] != theirs[key]:
-                one, two = (f"has the shape {tuple(own[key].shape)}" if key in own else "is absent" for own in (ours, theirs))
+                one, two = (
+                    f"has the shape {tuple(own[key].shape)}" if key in own else "is absent" for own in (ours, theirs)
+                )
                 names = singles[0].task_name, other.task_name
                 how = "has other bounds" if one == two else f"{one} in {names[0]!r} and {two} in {names[1]!r}"
                 raise ValueError(f"The tasks {names[0]!r} and {names[1]!r} cannot share a batch: {key!r} {how}.")

@@ -62,7 +62,9 @@ def checked_seeds(seeds: Any, size: int) -> list[int]:
 
 def pop_seed(kwargs: dict[str, Any]) -> int | None:
     if is_list(kwargs.get("seed")):
-        raise ValueError(f"A list of seeds needs num_envs. Otherwise seed must be an integer, but got {kwargs['seed']!r}.")
+        raise ValueError(
+            f"A list of seeds needs num_envs. Otherwise seed must be an integer, but got {kwargs['seed']!r}."
+        )
     seeds = [seed for name in SEED_NAMES if (seed := kwargs.pop(name, None)) is not None]
     for seed in seeds:
         if isinstance(seed, str | float) or (isinstance(seed, numbers.Integral) and not 0 <= int(seed) < 2**32):

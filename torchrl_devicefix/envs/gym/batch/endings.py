@@ -20,7 +20,10 @@ _FLAGS = ("done", "terminated", "truncated")
 _TRANSFORM = StandIn(FIX, VecGymEnvTransform, "_reset", "_reset_env_preprocess", wraps=("_step",))
 _BASE_RESET = StandIn(FIX, stock.GymEnv, "_reset")
 _RESET = StandIn(
-    FIX, TransformedEnv, *("any_done", "reset", "_reset", "_reset_proc_data", "_reset_check_done"), wraps=("maybe_reset",)
+    FIX,
+    TransformedEnv,
+    *("any_done", "reset", "_reset", "_reset_proc_data", "_reset_check_done"),
+    wraps=("maybe_reset",),
 )
 
 

@@ -87,7 +87,10 @@ def _outputs(env: Any, plan: _Plan, action: np.ndarray) -> TensorDict:
         reward = reward + last
         if has_ended := bool(done.any()):
             break
-    arrays = {"observation": np.asarray(observation, plan.observation), "reward": np.asarray(reward, plan.reward)[:, None]}
+    arrays = {
+        "observation": np.asarray(observation, plan.observation),
+        "reward": np.asarray(reward, plan.reward)[:, None],
+    }
     arrays |= {"truncated": truncated[:, None], "done": done[:, None], "terminated": terminated[:, None]}
     arrays |= {key: info[key] if key in info else np.zeros(*layout) for key, layout in plan.info.items()}
     # A worker reports no final observation in the mode that torchrl leaves it in.

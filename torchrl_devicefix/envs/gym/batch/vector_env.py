@@ -118,7 +118,7 @@ class ThreadedVectorEnv(BatchPhysics, AsyncVectorEnv):
         return self._answers.pop(index)
 
     def _serve(self, requests: list[tuple[str, Any]]) -> list[Any]:
-        command, arguments = requests[0][0], [copy.deepcopy(data) for _, data in requests]
+        command, arguments = requests[0][0], [data for _, data in requests]
         if command == "step":
             steps = self._episodes.step_each(arguments, self._draw)
             for index, step in enumerate(steps):
@@ -142,7 +142,9 @@ class ThreadedVectorEnv(BatchPhysics, AsyncVectorEnv):
         self._simulations.before_an_edit()
         call, core = functools.partial(found, *args, **kwargs), members.core(index)
         with members.on_bench(index):
-            return copy.deepcopy(call() if core.render_mode is None else self._rendering.run(core.mujoco_renderer, call))
+            return copy.deepcopy(
+                call() if core.render_mode is None else self._rendering.run(core.mujoco_renderer, call)
+            )
 
     def _set(self, index: int, name: str, value: Any) -> None:
         self._simulations.before_an_edit()
@@ -157,7 +159,7 @@ class _Pipe:
         self._owner, self._index = owner, index
 
     def send(self, request: tuple[str, Any]) -> None:
-        self._owner._requests[self._index] = request
+        self._owner._requests[self._index] = copy.deepcopy(request)
 
     def poll(self, timeout: float | None = None) -> bool:
         return True

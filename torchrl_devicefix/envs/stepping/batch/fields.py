@@ -19,6 +19,7 @@ _KINDS = {
     **{kind: f"n{kind}" for kind in ("body", "geom", "site", "tendon", "sensor", "light", "pair", "numeric", "hfield")},
     **{"joint": "njnt", "actuator": "nu", "camera": "ncam", "material": "nmat", "equality": "neq", "keyframe": "nkey"},
 }
+_PREFIXES = {"joint": "jnt_", "camera": "cam_", "material": "mat_", "equality": "eq_", "keyframe": "key_"}
 _MOST_CHOICES = 40
 
 
@@ -86,17 +87,19 @@ def _find(model: Any, struct: Any, key: Key, whole: Any) -> Place:
     if isinstance(key, str):
         return Place(key, key, slice(None), np.shape(whole))
     field, name = key
-    if (part := _part(struct, name, whole)) is None:
-        names = {getattr(model, kind)(index).name for kind, count in _KINDS.items() for index in range(getattr(model, count))}
-        known = sorted(own for own in names if own and _part(struct, own, whole) is not None)
+    if (part := _part(model, struct, field, name, whole)) is None:
+        names = {
+            getattr(model, kind)(index).name for kind, count in _KINDS.items() for index in range(getattr(model, count))
+        }
+        known = sorted(own for own in names if own and _part(model, struct, field, own, whole) is not None)
         choices = f"The choices are {', '.join(known)}." if 0 < len(known) <= _MOST_CHOICES else ""
         raise KeyError(f"{field!r} has no part named {name!r}. {f'{_hint(name, known)} {choices}'.strip()}".strip())
     start = (part.ctypes.data - whole.ctypes.data) // whole.itemsize
     return Place(key, field, slice(start, start + part.size), () if part.size == 1 else part.shape)
 
 
-def _part(struct: Any, name: str, whole: Any) -> np.ndarray | None:
-    """MuJoCo shows an object as views of the fields, so its part of one is the view that lies within that field."""
+def _part(model: Any, struct: Any, field: str, name: str, whole: Any) -> np.ndarray | None:
+    """MuJoCo shows an object as views of most fields, so its part of one is the view that lies within that field."""
     for kind in _KINDS if isinstance(whole, np.ndarray) else ():
         with contextlib.suppress(AttributeError, KeyError):
             views = getattr(struct, kind)(name)
@@ -105,6 +108,8 @@ def _part(struct: Any, name: str, whole: Any) -> np.ndarray | None:
                     part = getattr(views, attribute)
                     if isinstance(part, np.ndarray) and np.may_share_memory(part, whole):
                         return part
+            if field.startswith(_PREFIXES.get(kind, f"{kind}_")) and len(whole) == getattr(model, _KINDS[kind]):
+                return whole[views.id, ...]
     return None
 
 

@@ -154,7 +154,9 @@ def _located(pool: Pool, values: Any, subject: str) -> Edit:
 
 def _numbers(key: Key, value: Any) -> np.ndarray:
     try:
-        array = np.array(value.detach().cpu().double().numpy() if isinstance(value, torch.Tensor) else value, np.float64)
+        array = np.array(
+            value.detach().cpu().double().numpy() if isinstance(value, torch.Tensor) else value, np.float64
+        )
     except (TypeError, ValueError) as error:
         raise ValueError(f"The value of {key!r} must be an array of numbers: {error}") from None
     if not np.isfinite(array).all():

@@ -84,7 +84,10 @@ class Pool:
         running, model = self.running, self.model
         if running.read_shared() != running.shared:
             for name, value in self.baseline.items():
-                if name not in self.varied and np.asarray(model_field(model, name), value.dtype).tobytes() != value.tobytes():
+                if (
+                    name not in self.varied
+                    and np.asarray(model_field(model, name), value.dtype).tobytes() != value.tobytes()
+                ):
                     self.vary(name)
         for name, rows in self.varied.items():
             rows[index] = model_field(model, name)
