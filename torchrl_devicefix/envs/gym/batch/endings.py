@@ -12,11 +12,11 @@ from torchrl.envs.transforms import VecGymEnvTransform
 
 from torchrl_devicefix.envs.gym.batch.making import FIX
 from torchrl_devicefix.envs.stepping.flags import is_any_set
+from torchrl_devicefix.envs.stepping.stepper import FLAGS
 from torchrl_devicefix.envs.stepping.transitions import assembled, is_plain
 from torchrl_devicefix.swap import StandIn, Upstream, fix
 from torchrl_devicefix.workers.gym_layers import is_threaded
 
-_FLAGS = ("done", "terminated", "truncated")
 _TRANSFORM = StandIn(FIX, VecGymEnvTransform, "_reset", "_reset_env_preprocess", wraps=("_step",))
 _BASE_RESET = StandIn(FIX, stock.GymEnv, "_reset")
 _RESET = StandIn(
@@ -35,9 +35,9 @@ class _FinalObservations(VecGymEnvTransform):
         final = entries.get(self.final_name)
         if type(final) is not TensorDict or self.native_autoreset or not _TRANSFORM.holds(self):
             return upstream(tensordict, outputs)
-        if len(self.done_keys) != len(_FLAGS) or not all(key in entries for key in _FLAGS):
+        if len(self.done_keys) != len(FLAGS) or not all(key in entries for key in FLAGS):
             return upstream(tensordict, outputs)
-        flags, saved = [entries[key] for key in _FLAGS], None
+        flags, saved = [entries[key] for key in FLAGS], None
         done = flags[0] | flags[1] | flags[2]
         if is_any_set(base, flags):
             if not _are_alike(final._tensordict, entries):
@@ -60,7 +60,7 @@ class _PartialReset(TransformedEnv):
         if saved is None or not is_plain(tensordict, self.batch_size) or tensordict.is_locked or not done.is_cpu:
             return upstream(tensordict)
         entries = tensordict._tensordict
-        restarted = {**saved._tensordict, **dict.fromkeys(_FLAGS, torch.zeros_like(done))}
+        restarted = {**saved._tensordict, **dict.fromkeys(FLAGS, torch.zeros_like(done))}
         is_usual = "_reset" not in entries and _are_alike(restarted, entries) and torch.equal(entries["done"], done)
         if not (is_usual and _RESET.holds(self) and _TRANSFORM.holds(transform) and _BASE_RESET.holds(base)):
             return upstream(tensordict)

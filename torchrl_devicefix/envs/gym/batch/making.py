@@ -29,7 +29,8 @@ class _Threads(stock.GymEnv):
     @fix(FIX)
     def _build_env(self, upstream: Upstream, env_name: Any, **kwargs: Any) -> Any:
         if "num_threads" in kwargs and review.may_have_formulas(env_name):  # another env may have such an argument
-            if checked_count("num_threads", kwargs.pop("num_threads")) is not None and not kwargs.get("num_envs"):
+            threads = checked_count("num_threads", kwargs.pop("num_threads"))
+            if threads is not None and not kwargs.get("num_envs"):
                 raise TypeError("num_threads needs num_envs: a single env steps on the caller's thread.")
         return upstream(env_name, **kwargs)
 

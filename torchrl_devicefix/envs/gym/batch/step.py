@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
+from torch.utils import _device
 from torchrl.data import tensor_specs
 from torchrl.envs import GymLikeEnv
 from torchrl.envs.gym_like import default_info_dict_reader
@@ -18,13 +19,11 @@ from torchrl_devicefix.devices.packing import upload_packed
 from torchrl_devicefix.envs.gym.batch import endings  # noqa: F401 - a part of the fix
 from torchrl_devicefix.envs.gym.batch.making import FIX
 from torchrl_devicefix.envs.stepping.flags import note_uploaded_flags
+from torchrl_devicefix.envs.stepping.stepper import ARRAY_SPECS, FLAGS, NUMPY_DTYPES
 from torchrl_devicefix.envs.stepping.transitions import assembled
 from torchrl_devicefix.swap import StandIn, Upstream, fix
 from torchrl_devicefix.workers.gym_layers import is_threaded
 
-_FLAGS = ("truncated", "done", "terminated")  # in upstream's order
-_DTYPES = {getattr(torch, name): np.dtype(name) for name in ("float64", "float32", "int64")}
-_ARRAY_SPECS = (tensor_specs.BoundedContinuous, tensor_specs.UnboundedContinuous)
 _Layout = tuple[tuple[int, ...], np.dtype[Any]]
 
 
@@ -35,18 +34,18 @@ def _has_options(env: Any) -> str | None:
     readers = own["_info_dict_reader"]
     if len(readers) != 1 or type(readers[0]) is not stock.terminal_obs_reader or not readers[0]._final_validated:
         return "the env has an info reader of the script's"
-    if _READER.replaced(stock.terminal_obs_reader) or _DEFAULT_READER.replaced(default_info_dict_reader):
-        return "torchrl's info reader is patched"
-    return None
+    return None if _device.CURRENT_DEVICE is None else "torch has a default device"
 
 
-_READER = StandIn(FIX, stock.terminal_obs_reader, "__call__")
-_DEFAULT_READER = StandIn(FIX, default_info_dict_reader, "__call__")
 _STEP = StandIn(
     FIX,
     stock.GymEnv,
     *("read_action", "read_done", "read_obs", "_read_obs_eager", "read_reward", "_read_reward_eager"),
     wraps=("_step",),
+    also=(
+        *(StandIn(FIX, reader, "__call__") for reader in (stock.terminal_obs_reader, default_info_dict_reader)),
+        StandIn(FIX, GymLikeEnv, "read_action"),
+    ),
     unless=_has_options,
 )
 
@@ -75,7 +74,7 @@ class _BatchStep(GymLikeEnv):
             return upstream(tensordict)
         is_plain = type(tensordict) is TensorDict and tensordict._batch_size == own["_batch_size"]
         action = tensordict._get_str("action", None) if is_plain else None
-        if type(action) is not torch.Tensor or action.dtype not in _DTYPES or (plan := _plan_for(self)) is None:
+        if type(action) is not torch.Tensor or action.dtype not in NUMPY_DTYPES or (plan := _plan_for(self)) is None:
             return upstream(tensordict)
         return _outputs(self, plan, action.numpy(force=True))
 
@@ -98,7 +97,7 @@ def _outputs(env: Any, plan: _Plan, action: np.ndarray) -> TensorDict:
     device, shape = own["_device"], own["_batch_size"]
     if device is not None and device != CPU:
         tensors = upload_packed(tensors, device)
-        note_uploaded_flags(env, [(tensors[2 + at], has_ended and arrays[key].any()) for at, key in enumerate(_FLAGS)])
+        note_uploaded_flags(env, [(tensors[2 + at], has_ended and arrays[key].any()) for at, key in enumerate(FLAGS)])
     entries: dict[str, Any] = dict(zip(arrays, tensors, strict=False))
     entries["final"] = assembled(dict(zip(plan.final, tensors[len(arrays) :], strict=True)), device, shape)
     return assembled(entries, device, shape)
@@ -115,8 +114,8 @@ def _plan_for(env: Any) -> _Plan | None:
         plan = _plans[env] = _Plan(
             env._step_mdp,
             reader._info_spec,
-            _DTYPES[env.observation_spec["observation"].dtype],
-            _DTYPES[env.reward_spec.dtype],
+            NUMPY_DTYPES[env.observation_spec["observation"].dtype],
+            NUMPY_DTYPES[env.reward_spec.dtype],
             {key: _layout(reader.info_spec[key]) for key in reader.keys},
             {key: _layout(spec) for key, spec in reader.info_spec["final"].items()},
         )
@@ -128,12 +127,14 @@ def _has_usual_specs(env: Any, reader: Any) -> bool:
     if key != "observation" or env.action_keys != ["action"] or env.reward_keys != ["reward"] or reader.name != "final":
         return False
     return (
-        all(type(spec) in _ARRAY_SPECS for spec in (observation, env.reward_spec, env.action_spec))
+        all(type(spec) in ARRAY_SPECS for spec in (observation, env.reward_spec, env.action_spec))
         and (observation.shape, env.reward_spec.shape) == (env._env.observation_space.shape, (*env.batch_size, 1))
-        and all(spec.dtype in _DTYPES for spec in (observation, env.reward_spec, *reader.info_spec.values(True, True)))
+        and all(
+            spec.dtype in NUMPY_DTYPES for spec in (observation, env.reward_spec, *reader.info_spec.values(True, True))
+        )
         and all(key in reader.info_spec for key in reader.keys)
     )
 
 
 def _layout(spec: Any) -> _Layout:
-    return tuple(spec.shape), _DTYPES[spec.dtype]
+    return tuple(spec.shape), NUMPY_DTYPES[spec.dtype]

@@ -12,7 +12,7 @@ import numpy as np
 from torchrl_devicefix.envs.stepping.batch.pool import TERRAIN, Pool, model_field, write_field
 
 Key = str | tuple[str, str]
-"""A field, such as ``"body_mass"`` or ``"opt.gravity"``, or a field and an object, such as ``("body_mass", "torso")``."""
+"""A field, such as ``"opt.gravity"``, or a field and an object, such as ``("body_mass", "torso")``."""
 
 # The methods of MjModel and MjData that show one object, each with the model's count of such objects.
 _KINDS = {
