@@ -17,6 +17,7 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 os.environ.setdefault("MUJOCO_GL", "egl")
 
@@ -119,6 +120,31 @@ def print_batch(options: argparse.Namespace) -> None:
         print(f"| {domain}-{task} | {' | '.join(f'{value:.1f}' for value in times.values())} |")
 
 
+def redrawn_masses(random: Any, model: Any) -> dict[str, np.ndarray]:
+    return {"body_mass": model["body_mass"] * random.uniform(0.8, 1.2, len(model["body_mass"]))}
+
+
+def print_redrawn(options: argparse.Namespace) -> None:
+    plain, redrawn = (cheetah(num_envs=ENVS, num_threads=options.threads) for _ in range(2))
+    redrawn.redraw_model(redrawn_masses)
+    works = {"plain": stepping(plain, EPISODE), "redrawn": stepping(redrawn, EPISODE)}
+    contenders = {name: (plugin, work, ENVS * EPISODE) for name, work in works.items()}
+    before, after = microseconds(contenders, options.rounds).values()
+    print("| task | plain | masses redrawn |\n|---|---:|---:|")
+    print(f"| cheetah-run | {before:.1f} | {after:.1f} ({after / before:.2f}x) |")
+
+
+def print_pixels(options: argparse.Namespace) -> None:
+    """Milliseconds for a frame of 84 x 84."""
+    render = functools.partial(suite.load("cheetah", "run").physics.render, 84, 84, 0)
+    plain = functools.partial(render, render_flag_overrides={"shadow": False, "reflection": False})
+    render()
+    print("| cheetah-run, ms for a frame | stock | plugin |\n|---|---:|---:|")
+    for name, work in {"as it is": render, "no shadows or reflections": plain}.items():
+        contenders = {"stock": (stock, repeated(work, 10), 10_000), "plugin": (plugin, repeated(work, 10), 10_000)}
+        print(f"| {name} | {' | '.join(f'{own:.1f}' for own in microseconds(contenders, options.rounds).values())} |")
+
+
 def resident_kilobytes() -> float:
     gc.collect()
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 1000
@@ -201,6 +227,7 @@ def print_uses(options: argparse.Namespace) -> None:
 
 
 TABLES = {"batch": print_batch, "sizes": print_sizes, "serial": print_serial, "uses": print_uses}
+TABLES |= {"redrawn": print_redrawn, "pixels": print_pixels}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

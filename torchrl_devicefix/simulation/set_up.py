@@ -21,6 +21,7 @@ from torchrl_devicefix.simulation.mujoco_model import ModelSetUp
 from torchrl_devicefix.simulation.names import Names
 from torchrl_devicefix.simulation.nodes import GONE, Node, changed_keys, is_reordered
 from torchrl_devicefix.state.classes import is_a
+from torchrl_devicefix.workers.gym_layers import name_in_states
 
 # Arrays are copied up to this size each and in all. Tiny ones always are.
 _LARGEST_COPY, _ALL_COPIES, _TINY = 1 << 16, 1 << 20, 1 << 10
@@ -272,7 +273,7 @@ class SetUp:
         queue, sets = deque[Node](), deque[Node]()  # the order in a set differs from process to process
         for name, node in self.roots.items():
             if node.id not in reached:
-                own = node.get().__name__ if node.kind is Kind.CLASS else node.cls.__name__
+                own = node.get().__name__ if node.kind is Kind.CLASS else name_in_states(node.cls)
                 node.parent, node.step, node.layer, node.label = None, name, name.partition(":")[0], own
                 reached[node.id] = node
                 queue.append(node)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torchrl.envs import TransformedEnv, utils
@@ -12,7 +13,7 @@ from torchrl.envs.transforms import VecGymEnvTransform
 
 from torchrl_devicefix.envs.gym.batch.making import FIX
 from torchrl_devicefix.envs.stepping.flags import is_any_set
-from torchrl_devicefix.envs.stepping.stepper import FLAGS
+from torchrl_devicefix.envs.stepping.stepper import FLAGS, NUMPY_DTYPES
 from torchrl_devicefix.envs.stepping.transitions import assembled, is_plain
 from torchrl_devicefix.swap import StandIn, Upstream, fix
 from torchrl_devicefix.workers.gym_layers import is_threaded
@@ -23,6 +24,7 @@ _RESET = StandIn(
     FIX,
     TransformedEnv,
     *("any_done", "reset", "_reset", "_reset_proc_data", "_reset_check_done"),
+    also=(StandIn(FIX, utils, "_update_during_reset"),),
     wraps=("maybe_reset",),
 )
 
@@ -32,20 +34,20 @@ class _FinalObservations(VecGymEnvTransform):
     def _step(self, upstream: Upstream, tensordict: TensorDictBase, outputs: Any) -> TensorDictBase:
         base = _batch_under(self)
         entries = outputs._tensordict if base is not None and type(outputs) is TensorDict else {}
-        final = entries.get(self.final_name)
-        if type(final) is not TensorDict or self.native_autoreset or not _TRANSFORM.holds(self):
+        final, flag = entries.get(self.final_name), entries.get("done")
+        if type(final) is not TensorDict or type(flag) is not torch.Tensor or self.native_autoreset:
             return upstream(tensordict, outputs)
-        if len(self.done_keys) != len(FLAGS) or not all(key in entries for key in FLAGS):
+        if not _TRANSFORM.holds(self) or self.__dict__.get("_done_keys") != ["done"]:  # as from its second step on
             return upstream(tensordict, outputs)
-        flags, saved = [entries[key] for key in FLAGS], None
-        done = flags[0] | flags[1] | flags[2]
-        if is_any_set(base, flags):
+        # A step of the physics pushes torch's kernels out of the processor's caches, and NumPy's are far smaller.
+        done, saved = flag.numpy().copy() if flag.is_cpu else flag.clone(), None
+        if np.count_nonzero(done) if flag.is_cpu else is_any_set(base, [flag]):
             if not _are_alike(final._tensordict, entries):
                 return upstream(tensordict, outputs)
             saved = assembled({key: entries[key] for key in final._tensordict}, outputs._device, outputs._batch_size)
-            _take_rows(entries, final._tensordict, done)
+            entries.update({key: _with_rows(entries[key], rows, done) for key, rows in final._tensordict.items()})
         del entries[self.final_name]
-        self._memo.update(done=done, saved_next=saved)
+        self._memo.update(done=torch.from_numpy(done) if flag.is_cpu else done, saved_next=saved)
         return outputs
 
 
@@ -53,24 +55,31 @@ class _PartialReset(TransformedEnv):
     @fix(FIX)
     def maybe_reset(self, upstream: Upstream, tensordict: Any) -> TensorDictBase:
         """For the env as ``GymEnv`` returns it. Other transforms have a part in a reset."""
-        transform = self.__dict__.get("_transform") or self._modules.get("_transform")
+        transform = self._modules.get("_transform")
         if type(transform) is not VecGymEnvTransform or (base := _batch_under(transform)) is None:
             return upstream(tensordict)
-        done, saved = transform._memo.get("done"), transform._memo.get("saved_next")
-        if saved is None or not is_plain(tensordict, self.batch_size) or tensordict.is_locked or not done.is_cpu:
+        ended, saved = transform._memo.get("done"), transform._memo.get("saved_next")
+        if (
+            saved is None
+            or not ended.is_cpu
+            or transform.native_autoreset
+            or not is_plain(tensordict, base._batch_size)
+        ):
             return upstream(tensordict)
-        entries = tensordict._tensordict
-        restarted = {**saved._tensordict, **dict.fromkeys(FLAGS, torch.zeros_like(done))}
-        is_usual = "_reset" not in entries and _are_alike(restarted, entries) and torch.equal(entries["done"], done)
-        if not (is_usual and _RESET.holds(self) and _TRANSFORM.holds(transform) and _BASE_RESET.holds(base)):
+        entries, restarted = tensordict._tensordict, saved._tensordict
+        if (
+            tensordict.is_locked
+            or "_reset" in entries
+            or not _are_alike(restarted | dict.fromkeys(FLAGS, ended), entries)
+        ):
             return upstream(tensordict)
-        if done.all() or transform.native_autoreset:
+        done = ended.numpy()
+        is_partial = np.count_nonzero(done) < len(done) and entries["done"].numpy().tobytes() == done.tobytes()
+        if not (is_partial and _RESET.holds(self) and _TRANSFORM.holds(transform) and _BASE_RESET.holds(base)):
             return upstream(tensordict)
-        _take_rows(entries, restarted, done)
-        if others := {key: value for key, value in entries.items() if key not in restarted}:  # such as a policy's
-            device, shape = tensordict._device, tensordict._batch_size
-            rest = assembled({**others, "_reset": done}, device, shape)
-            entries.update(utils._update_during_reset(assembled({}, device, shape), rest, ["_reset"])._tensordict)
+        if not _is_numeric(tensordict):
+            return upstream(tensordict)
+        entries.update(_restarted(entries, restarted, done))
         return tensordict
 
 
@@ -88,12 +97,35 @@ def _are_alike(new: dict[str, Any], entries: dict[str, Any]) -> bool:
         old = entries.get(key)
         if type(old) is not torch.Tensor or type(value) is not torch.Tensor:
             return False
+        if old.requires_grad or old.dtype not in NUMPY_DTYPES:
+            return False
         if old.dtype is not value.dtype or old.shape != value.shape or old.device != value.device:
             return False
     return True
 
 
-def _take_rows(entries: dict[str, Any], new: dict[str, Any], done: torch.Tensor) -> None:
-    masks = {1: done.squeeze(1), 2: done}
-    for key, value in new.items():
-        entries[key] = torch.where(masks[value.ndim], value, entries[key])
+def _is_numeric(value: Any) -> bool:
+    """Whether NumPy can stand in for torch on all of it."""
+    if type(value) is TensorDict:
+        return not value._has_names() and all(map(_is_numeric, value._tensordict.values()))
+    is_array = type(value) is torch.Tensor and value.dtype in NUMPY_DTYPES and value.is_cpu
+    return is_array and not value.requires_grad and value.is_contiguous()
+
+
+def _restarted(entries: dict[str, Any], new: dict[str, Any], done: np.ndarray) -> dict[str, Any]:
+    """What a reset does not give, such as a policy's entries and the flags, is zero for the envs that were reset."""
+    return {
+        key: assembled(_restarted(value._tensordict, {}, done), value._device, value._batch_size)
+        if type(value) is TensorDict
+        else _with_rows(value, new.get(key), done)
+        for key, value in entries.items()
+    }
+
+
+def _with_rows(old: torch.Tensor, new: torch.Tensor | None, done: Any) -> torch.Tensor:
+    mask = done.reshape(-1, *(1,) * (old.ndim - 1))
+    if type(done) is not np.ndarray:
+        return torch.where(mask, new, old)  # type: ignore[arg-type]
+    rows = old.numpy().copy()
+    np.copyto(rows, False if new is None else new.numpy(), where=mask)
+    return torch.from_numpy(rows)

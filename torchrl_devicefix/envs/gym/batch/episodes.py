@@ -34,32 +34,31 @@ class Episodes:
         """Whether ``step_together`` can take these."""
         members = self.members
         is_plain = type(actions) is np.ndarray and actions.shape == self._action_shape and actions.dtype in _FLOATS
-        return is_plain and members.are_alike and members.has_begun.all()
+        return is_plain and members.are_alike and np.count_nonzero(members.has_begun) == len(actions)
 
     def step_together(self, actions: np.ndarray, draw: Draw | None) -> Step:
         """The results are arrays over the batch, as the vector env returns them."""
         members, pool = self.members, self.pool
-        restarting = np.flatnonzero(self.has_ended)
-        stepping = ~self.has_ended
-        ids = np.flatnonzero(stepping) if len(restarting) else None
-        if draw is not None and len(restarting):
-            self._redraw(dict.fromkeys(restarting.tolist()), draw)
+        restarting, stepping = self.has_ended, ~self.has_ended
+        restarts = np.count_nonzero(restarting)
+        if restarts and draw is not None:
+            self._redraw(dict.fromkeys(np.flatnonzero(restarting).tolist()), draw)
         formulas = self._formulas()
         with np.errstate(all="ignore"):  # an unstable env warns in its worker, where no filter makes that an error
             before = formulas.before()
             pool.running.ctrl[...] = actions
-            pool.step(ids, formulas.env.frame_skip, formulas.reads_forces)
+            pool.step(stepping if restarts else None, formulas.env.frame_skip, formulas.reads_forces)
             members.elapsed += 1
-            if ids is not None:
+            if restarts:
                 self._begin(restarting)
-            observation, info = formulas.observe(), _with_masks(formulas.whereabouts(), None)
+            observation, info = formulas.observe(), _with_masks(formulas.whereabouts(), members.has_begun)
             reward, entries, terminated = formulas.score(before, actions, int(stepping.argmax()))
         terminated = np.zeros(pool.size, bool) if terminated is None else terminated
         truncated = members.elapsed >= members.limits
-        if ids is not None:
+        if restarts:
             for rows in (reward, terminated, truncated, *entries.values()):
                 rows[restarting] = 0
-        if ids is None or len(ids):
+        if restarts < pool.size:
             info |= _with_masks(entries, stepping)
         self.has_ended = terminated | truncated
         return observation, reward, terminated, truncated, info
@@ -79,7 +78,7 @@ class Episodes:
         before = {name: pool.field(name).copy() for name in _READ_BEFORE_A_STEP}
         if threaded:
             pool.running.ctrl[threaded] = [actions[index] for index in threaded]
-            pool.step(np.array(threaded), frames, with_forces=False)
+            pool.step(self._mask(threaded), frames, with_forces=False)
         steps: dict[int, Step] = {index: (seen, 0, False, False, info) for index, (seen, info) in begun.items()}
         with np.errstate(all="ignore"):
             for index in threaded:
@@ -98,7 +97,7 @@ class Episodes:
             self._redraw(seeds, draw)
             seeds = dict.fromkeys(seeds)
         if arguments and members.are_alike:
-            self._begin(np.array(list(arguments)))
+            self._begin(self._mask(list(arguments)))
             formulas = self._formulas()
             rows, info = formulas.observe(), formulas.whereabouts()
             results = {index: (rows[index], {key: own[index] for key, own in info.items()}) for index in arguments}
@@ -127,7 +126,7 @@ class Episodes:
                 self.check_attached(cores)
                 redraw(draw, [(self.pool, {index: core.np_random for index, core in cores.items()})])
 
-    def _begin(self, ids: np.ndarray) -> None:
+    def _begin(self, chosen: np.ndarray) -> None:
         """Each env draws its first state with its own code, and the threads work out what follows from it."""
         positions: list[np.ndarray] = []
         velocities: list[np.ndarray] = []
@@ -136,11 +135,11 @@ class Episodes:
             positions.append(qpos)
             velocities.append(qvel)
 
-        for index in ids.tolist():
+        for index in chosen.nonzero()[0].tolist():
             with shadowed(core := self.members.core(index), set_state=keep, _get_obs=_nothing):
                 core.reset_model()
-        self.pool.reset(ids, positions, velocities)
-        self.members.note_begun(ids)
+        self.pool.reset(chosen, positions, velocities)
+        self.members.note_begun(chosen)
 
     def _step_after_physics(self, index: int, action: Any, before: Info) -> Step:
         pool, members = self.pool, self.members
@@ -151,6 +150,10 @@ class Episodes:
                 step = _detached(env.step(action))
         members.elapsed[index] += 1
         return step
+
+    def _mask(self, indices: list[int]) -> np.ndarray:
+        (mask := np.zeros(self.pool.size, bool))[indices] = True
+        return mask
 
     def _formulas(self) -> Formulas:
         running = self.pool.running
@@ -163,11 +166,11 @@ def _nothing() -> None:
     pass
 
 
-def _with_masks(entries: Info, mask: np.ndarray | None) -> Info:
+def _with_masks(entries: Info, mask: np.ndarray) -> Info:
     """Gymnasium follows each entry with the envs that have reported it."""
     info = {}
     for key, rows in entries.items():
-        info[key], info[f"_{key}"] = rows, np.ones(len(rows), bool) if mask is None else mask.copy()
+        info[key], info[f"_{key}"] = rows, mask.copy()
     return info
 
 

@@ -79,8 +79,8 @@ class Members:
                 self.pool.store(index)
                 self._take_note(index)
 
-    def note_begun(self, ids: np.ndarray) -> None:
-        self.elapsed[ids], self.has_begun[ids] = 0, True
+    def note_begun(self, chosen: np.ndarray) -> None:
+        self.elapsed[chosen], self.has_begun[chosen] = 0, True
 
     def _show_counts(self, index: int) -> None:
         for layer in self._stacks[index][:-1] if self.has_begun[index] else ():

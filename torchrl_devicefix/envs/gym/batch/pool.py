@@ -61,26 +61,23 @@ class GymPool(Pool):
         super().store(index)
         self._hold(index)
 
-    def step(self, ids: np.ndarray | None, frames: int, with_forces: bool) -> None:
+    def step(self, chosen: np.ndarray | None, frames: int, with_forces: bool) -> None:
         """``with_forces`` also brings ``field("cfrc_ext")`` up to date, which the threads cannot be asked to do."""
         running = self.running
         running.update_models()
-        running.batch.step(ids, frames, _NO_STAGE)
-        chosen = slice(None) if ids is None else ids
-        self._was_stepped[chosen], self._is_held[chosen] = True, False
+        running.batch.step(chosen, frames, _NO_STAGE)
+        rows = slice(None) if chosen is None else chosen
+        self._was_stepped[rows], self._is_held[rows] = True, False
         if with_forces:
-            rows, own = self.field("cfrc_ext"), self.data.cfrc_ext
-            for index in range(self.size) if ids is None else ids.tolist():
-                self.load(index)
-                rows[index] = own
+            self._find_forces(True if chosen is None else chosen)
 
-    def reset(self, ids: np.ndarray, positions: list[np.ndarray], velocities: list[np.ndarray]) -> None:
+    def reset(self, chosen: np.ndarray, positions: list[np.ndarray], velocities: list[np.ndarray]) -> None:
         running = self.running
         running.update_models()
-        running.batch.reset(ids, stage=_NO_STAGE)
-        self.field("qpos")[ids], self.field("qvel")[ids] = positions, velocities
-        running.batch.forward(ids)
-        self._was_stepped[ids] = self._is_held[ids] = False
+        running.batch.reset(chosen, stage=_NO_STAGE)
+        self.field("qpos")[chosen], self.field("qvel")[chosen] = positions, velocities
+        running.batch.forward(chosen)
+        self._was_stepped[chosen] = self._is_held[chosen] = False
 
     def field(self, name: str) -> np.ndarray:
         """A live view of a field of the data, with a row for each simulation."""
@@ -98,6 +95,15 @@ class GymPool(Pool):
         if name in _AFTER_A_STEP:
             return self._read_on_bench(name)
         return self.field(name).astype(np.asarray(getattr(self.data, name)).dtype)
+
+    def _find_forces(self, chosen: np.ndarray | bool) -> None:
+        """They come from contacts, equalities and applied forces. A simulation without any needs no look."""
+        rows, own = self.field("cfrc_ext"), self.data.cfrc_ext
+        is_pushed = self.model.neq or np.count_nonzero(self.field("xfrc_applied"))
+        rows[chosen] = 0
+        for index in np.flatnonzero(chosen & (self.field("ncon") >= (0 if is_pushed else 1))).tolist():
+            self.load(index)
+            rows[index] = own
 
     def _load_from(self, batch: Any, index: int) -> None:
         mujoco = sys.modules["mujoco"]

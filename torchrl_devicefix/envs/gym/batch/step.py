@@ -29,8 +29,8 @@ _Layout = tuple[tuple[int, ...], np.dtype[Any]]
 
 def _has_options(env: Any) -> str | None:
     own = env.__dict__
-    if tensor_specs._CHECK_SPEC_ENCODE or not own["_convert_actions_to_numpy"] or not own.get("_is_spec_locked"):
-        return "the env checks each value, passes actions as tensors, or has unlocked specs"
+    if tensor_specs._CHECK_SPEC_ENCODE or not own["_convert_actions_to_numpy"]:
+        return "torchrl is checking every value against its spec, or the env passes actions as tensors"
     readers = own["_info_dict_reader"]
     if len(readers) != 1 or type(readers[0]) is not stock.terminal_obs_reader or not readers[0]._final_validated:
         return "the env has an info reader of the script's"
@@ -84,13 +84,17 @@ def _outputs(env: Any, plan: _Plan, action: np.ndarray) -> TensorDict:
     for _ in range(own["wrapper_frame_skip"]):
         observation, last, terminated, truncated, done, info = env._output_transform(own["_env"].step(action))
         reward = reward + last
-        if has_ended := bool(done.any()):
+        if has_ended := bool(np.count_nonzero(done)):
             break
     arrays = {
         "observation": np.asarray(observation, plan.observation),
-        "reward": np.asarray(reward, plan.reward)[:, None],
+        "reward": np.asarray(reward, plan.reward).reshape(-1, 1),
     }
-    arrays |= {"truncated": truncated[:, None], "done": done[:, None], "terminated": terminated[:, None]}
+    arrays |= {
+        "truncated": truncated.reshape(-1, 1),
+        "done": done.reshape(-1, 1),
+        "terminated": terminated.reshape(-1, 1),
+    }
     arrays |= {key: info[key] if key in info else np.zeros(*layout) for key, layout in plan.info.items()}
     # A worker reports no final observation in the mode that torchrl leaves it in.
     tensors = list(map(torch.from_numpy, (*arrays.values(), *(np.zeros(*layout) for layout in plan.final.values()))))
@@ -104,7 +108,7 @@ def _outputs(env: Any, plan: _Plan, action: np.ndarray) -> TensorDict:
 
 
 def _plan_for(env: Any) -> _Plan | None:
-    if not _STEP.holds(env):
+    if not (env.__dict__.get("_is_spec_locked") and _STEP.holds(env)):  # torchrl unlocks them while it builds the env
         return None
     plan, reader = _plans.get(env), env._info_dict_reader[0]
     if plan is None or plan.step_mdp is not env._cache.get("_step_mdp") or plan.info_spec is not reader._info_spec:
