@@ -68,6 +68,7 @@ ENVS = {
     "drawn_goal": lambda: GymWrapper(DrawnGoal()),
     "global_streams": lambda: GymWrapper(FromGlobalStreams()),
     "num_envs": lambda: DMControlEnv("reacher", "easy", time_limit=0.19, num_envs=3),
+    "gym_num_envs": lambda: GymEnv("Ant-v5", num_envs=2, max_episode_steps=7, healthy_z_range=(0.6, 1.0)),
 }
 PICKLED_ENVS = {
     "mujoco": lambda: seeded(GymEnv("InvertedPendulum-v5", max_episode_steps=7), 0),

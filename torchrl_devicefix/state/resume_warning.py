@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterable
 
 DECLARE_IT = "Give the class that holds it get_simulation_state() and set_simulation_state(state)."
+REDRAW = "the function of redraw_model"  # a place where the set-ups of two batches may differ
 _MOST_NAMES = 8
 _TOLD = "_reasons_told_at_a_save"
 

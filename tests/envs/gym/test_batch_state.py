@@ -4,6 +4,7 @@ import contextlib
 import copy
 import multiprocessing
 import sys
+import threading
 
 import numpy as np
 import pytest
@@ -71,6 +72,28 @@ def test_a_state_that_does_not_fit_changes_nothing():
         with pytest.raises(ValueError, match="does not fit"):
             env.set_simulation_state(other.get_simulation_state())
     assert_same(drive(env, 3, starts[0]), drive(untouched, 3, starts[1]))
+
+
+def test_a_save_waits_for_a_step_on_another_thread_and_is_refused_within_one():
+    env = threaded("Hopper-v5", 2)
+    env.set_attr("_max_episode_steps", [1, 9])
+    tensordict, savers, states = drive(env, 1)[-1], [], []
+
+    def draw(random, model):
+        with pytest.raises(NotImplementedError, match="in the middle of a call"):
+            env.get_simulation_state()
+        savers.append(threading.Thread(target=lambda: states.append(env.get_simulation_state())))
+        savers[0].start()
+        savers[0].join(0.2)
+        return {"opt.gravity": [0, 0, -2]}
+
+    env.redraw_model(draw)
+    drive(env, 1, tensordict)
+    savers[0].join()
+    env.set_model({"opt.gravity": [0, 0, -7]})
+    env.set_simulation_state(states[0])
+    assert env.get_model("opt.gravity")[:, 2].tolist() == [-2, -9.81]
+    assert env.get_attr("_elapsed_steps") == (0, 2)
 
 
 def test_a_collector_resumes_under_transforms():

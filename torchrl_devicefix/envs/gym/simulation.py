@@ -7,7 +7,6 @@ from collections.abc import Collection, Mapping
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from torchrl_devicefix.envs.stepping.batch.physics import REDRAW
 from torchrl_devicefix.simulation import libraries, streams
 from torchrl_devicefix.simulation.members import attributes
 from torchrl_devicefix.simulation.set_up import Root
@@ -15,6 +14,7 @@ from torchrl_devicefix.simulation.simulation import Record, Simulation, own_laye
 from torchrl_devicefix.simulation.watch import Event
 from torchrl_devicefix.state.classes import module_of
 from torchrl_devicefix.state.guards import guard_items
+from torchrl_devicefix.state.resume_warning import REDRAW
 from torchrl_devicefix.state.transaction import on_failure, transaction
 from torchrl_devicefix.workers import gym_layers, vector_workers
 from torchrl_devicefix.workers.gym_layers import CORE, is_core, is_gym, is_onlooker, is_threaded, named_layers

@@ -32,13 +32,12 @@ from torchrl_devicefix.state.seeds import note_seed, note_seeds
 from torchrl_devicefix.swap import StandIn, review
 from torchrl_devicefix.swap.steering import is_called_by
 
-_STEP_MDP = transitions.step_mdp_gate(FIX)
 _HOST = (None, CPU)
 _NONE_RAISED = [False] * len(FLAG_KEYS)
 
 
 def _has_options(env: Any) -> str | None:
-    if env._run_type_checks or env._post_step_mdp_hooks is not None or _STEP_MDP.replaced(_STEP_MDP.target):
+    if env._run_type_checks or env._post_step_mdp_hooks is not None:
         return "the env has run_type_checks, or something is hooked in between one step and the next"
     return transitions.has_loop_options(env)
 
@@ -49,6 +48,7 @@ _LOOP = StandIn(
     *("step", "_step_proc_data", "_complete_done", "_assert_tensordict_shape", "_step_mdp", "_step_and_maybe_reset"),
     *("maybe_reset", "any_done"),
     wraps=("step_and_maybe_reset",),
+    also=(transitions.step_mdp_gate(FIX),),
     unless=_has_options,
 )
 

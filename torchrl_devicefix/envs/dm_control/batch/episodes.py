@@ -21,6 +21,7 @@ from torchrl_devicefix.swap.steering import shadowed
 Observation = dict[str, np.ndarray]
 FLAG_KEYS = ("done", "terminated", "truncated")
 _DONE, _TRUNCATED = 0, 2
+_SUBSTEPS_TO_REST = 200
 
 
 class Outcome(NamedTuple):
@@ -29,10 +30,6 @@ class Outcome(NamedTuple):
     observation: Observation
     reward: np.ndarray
     flags: np.ndarray  # a row for each of FLAG_KEYS
-
-
-class _RehearsalOver(Exception):
-    pass
 
 
 class Episodes:
@@ -131,42 +128,35 @@ class Episodes:
     def _begin(self, chosen: np.ndarray) -> dict[int, Observation]:
         self.frames_left = 0
         begun, indices = {}, np.flatnonzero(chosen).tolist()
+        is_cheetah = review.settling_gate(*self._kinds).holds() and self.pool.physics.legacy_step
+        formulas = self._formulas() if is_cheetah and indices else None
         try:
-            at_rest = len(indices) > 1 and self._bring_to_rest(indices)
+            if formulas is not None:
+                return self._drop_cheetahs(indices, formulas)
             for index in indices:
-                arrive = {"step": lambda nstep, index=index: self.pool.load(index)} if at_rest else {}
-                with self._on_bench(index), shadowed(self.pool.physics, **arrive):
+                with self._on_bench(index):
                     begun[index] = _copied(self._bench.reset().observation)
         finally:
             self.pool.settle(chosen)
         return begun
 
-    def _bring_to_rest(self, indices: list[int]) -> bool:
-        """Run on the threads the 200 substeps in a cheetah's reset, which cost a fifth as much as its episode.
-
-        Each reset is rehearsed up to those. The real one draws the same numbers, and then finds the substeps done.
-        """
-        physics, kinds = self.pool.physics, self._kinds
-        if self.pool.running.batch.nthread == 1 or not physics.legacy_step:
-            return False
-        if not (review.settling_gate(*kinds).holds() and review.step_gate(*kinds).holds()):
-            return False
-        step, substeps = physics.step, 0
-
-        def interrupt(nstep: int) -> None:
-            nonlocal substeps
-            step(1)  # it starts from the frames of the pose before, which the pool would renew
-            substeps = nstep - 1
-            raise _RehearsalOver
-
-        streams = [(self.tasks[index].random, self.tasks[index].random.get_state()) for index in indices]
+    def _drop_cheetahs(self, indices: list[int], formulas: Formulas) -> dict[int, Observation]:
+        """A cheetah's reset draws a pose and lets it come to rest, which takes a fifth as long as its episode."""
+        pool, mujoco = self.pool, sys.modules["mujoco"]
+        model, data, is_limited = pool.model, pool.data, pool.model.jnt_limited == 1
         for index in indices:
-            with self._on_bench(index), shadowed(physics, step=interrupt), contextlib.suppress(_RehearsalOver):
-                self._bench.reset()
-        for stream, state in streams:
-            stream.set_state(state)
-        self.pool.step(np.array(indices), substeps)
-        return True
+            pool.load_model(index)
+            mujoco.mj_resetData(model, data)
+            mujoco.mj_forward(model, data)
+            data.qpos[is_limited] = self.tasks[index].random.uniform(*model.jnt_range[is_limited].T)
+            pool.physics.step()  # it starts from the frames of the pose before, which the threads would renew
+            pool.store_state(index)
+            self.tasks[index]._timeout_progress = 0
+        self.step_counts[indices], self.finished[indices] = 0, False
+        pool.step(np.array(indices), _SUBSTEPS_TO_REST - 1)
+        pool.running.batch.bind("time")[indices] = 0
+        rows = self._observe(formulas, np.float64)
+        return {index: {key: own[index] for key, own in rows.items()} for index in indices}
 
     def _formulas(self) -> Formulas | None:
         """Those for the next step, with the pool set up for them, or for dm_control's own code."""

@@ -10,7 +10,6 @@ import numpy as np
 
 from torchrl_devicefix.envs.dm_control.batch.episodes import Episodes
 from torchrl_devicefix.envs.dm_control.batch.pool import SuitePool
-from torchrl_devicefix.envs.stepping.batch.physics import REDRAW
 from torchrl_devicefix.simulation import streams
 from torchrl_devicefix.state import codec, envelope, resume_warning
 from torchrl_devicefix.state.classes import shadows_a_method
@@ -33,7 +32,7 @@ def restore(parts: Sequence[Episodes], name: str, redraws: bool, state: Any) -> 
         if (theirs := saved.get("task", saved.get("layers", {})).get("name", "another kind of env")) != name:
             raise ValueError(f"it was saved with {theirs}, and this env has {name}")
         with transaction():
-            differences = [REDRAW] if saved.get("redraws", False) != redraws else []
+            differences = [resume_warning.REDRAW] if saved.get("redraws", False) != redraws else []
             for episodes, own in zip(parts, (saved, *saved.get("other_tasks", ())), strict=True):
                 on_failure(_write, episodes, copy.deepcopy(_read(episodes)))
                 differences += _write(episodes, own)

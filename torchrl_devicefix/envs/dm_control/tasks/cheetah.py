@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from torchrl_devicefix.envs.dm_control.tasks.formulas import (
     Arrays,
     Formulas,
@@ -22,4 +24,6 @@ class Cheetah(Formulas):
 
     def reward(self, task: Any) -> Any:
         goal = self.domain._RUN_SPEED
+        if self.qpos.ndim == 2 and goal > 0:  # each call of numpy's counts in so cheap a batch
+            return np.fmin(positive(self.velocity[X] / goal), 1.0)
         return ramp(positive(goal - self.velocity[X]), goal)

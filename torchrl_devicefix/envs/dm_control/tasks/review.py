@@ -46,8 +46,9 @@ def settling_gate(environment: type, physics: type, task: type) -> Together:
     """The code of a reset that does nothing but draw a pose and then let it come to rest, as the cheetah's does."""
     return Together(
         (_stand_in(_library("rl.control").Environment, "reset"), environment),
-        (_stand_in(_library("mujoco.engine").Physics, "reset_context", "reset", "forward"), physics),
+        (_stand_in(_library("mujoco.engine").Physics, "reset_context", "reset", "after_reset", "forward"), physics),
         (_stand_in(_library("suite.cheetah").Cheetah, "initialize_episode"), task),
+        (_stand_in(base := _library("suite.base").Task, "initialize_episode"), base),
     )
 
 

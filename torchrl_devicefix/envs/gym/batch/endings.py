@@ -34,7 +34,8 @@ class _FinalObservations(VecGymEnvTransform):
     def _step(self, upstream: Upstream, tensordict: TensorDictBase, outputs: Any) -> TensorDictBase:
         base = _batch_under(self)
         entries = outputs._tensordict if base is not None and type(outputs) is TensorDict else {}
-        final, flag = entries.get(self.final_name), entries.get("done")
+        final: Any = entries.get(self.final_name)
+        flag = entries.get("done")
         if type(final) is not TensorDict or type(flag) is not torch.Tensor or self.native_autoreset:
             return upstream(tensordict, outputs)
         if not _TRANSFORM.holds(self) or self.__dict__.get("_done_keys") != ["done"]:  # as from its second step on

@@ -11,6 +11,7 @@ import numpy as np
 from torchrl_devicefix.envs.gym.batch.formulas import Formulas, Info
 from torchrl_devicefix.envs.gym.batch.members import Members
 from torchrl_devicefix.envs.gym.batch.review import FORMULAS
+from torchrl_devicefix.envs.gym.batch.turns import Turns
 from torchrl_devicefix.envs.stepping.batch.physics import Draw, redraw
 from torchrl_devicefix.state.guards import guard_attributes
 from torchrl_devicefix.state.transaction import outside_any_transaction, transaction
@@ -27,7 +28,7 @@ class Episodes:
     def __init__(self, env: Any, size: int, threads: int | None) -> None:
         self.members = Members(env, size, threads)
         self.pool = self.members.pool
-        self.has_ended = np.zeros(size, bool)
+        self.has_ended, self.turn = np.zeros(size, bool), Turns()
         self._env_id, self._action_shape = env.unwrapped.spec.id, (size, self.pool.model.nu)
 
     def has_formulas(self, actions: Any) -> bool:

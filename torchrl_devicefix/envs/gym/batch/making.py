@@ -68,9 +68,9 @@ def _objection_to_env(env: Any) -> str | None:
     import mujoco
 
     *wrappers, core = named_layers(env).values()
-    env_id = core.spec.id
-    if env_id not in review.FORMULAS or type(core) is not review.env_class(env_id):
-        return f"{env_id} is registered as {type(core).__module__}.{type(core).__name__}"
+    env_id, cls = core.spec.id, type(core)
+    if env_id not in review.FORMULAS or cls is not review.env_class(env_id):
+        return f"{env_id} is registered as {cls.__module__}.{cls.__name__}"
     kinds = [getattr(gymnasium.wrappers, name) for name in _WRAPPERS]
     for wrapper in wrappers:
         if type(wrapper) not in kinds:

@@ -37,6 +37,7 @@ class Members:
         self.elapsed, self.limits = np.zeros(size, np.int64), np.zeros(size, np.int64)
         self.has_begun, self.is_threaded = np.zeros(size, bool), np.zeros(size, bool)
         self._setting_names = [name for name in vars(core) if name[0] == "_" and name not in _NOT_SETTINGS]
+        self._tried: dict[int, Any] = {}  # the models that could not be adopted
         self._settings: list[Any] = [None] * size
         for index in range(size):
             self._take_note(index)
@@ -113,12 +114,18 @@ class Members:
     def _adopt_engine(self, index: int) -> None:
         """Take the contents of a model or of data that a script has put in the place of the bench's."""
         core, pool, mujoco = self.core(index), self.pool, sys.modules["mujoco"]
-        if self.is_detached(index) and _has_sizes_of(core.model, pool.model):
+        if (
+            self.is_detached(index)
+            and core.model is not self._tried.get(index)
+            and _has_sizes_of(core.model, pool.model)
+        ):
+            self._tried[index] = core.model
             with contextlib.suppress(_Unlike), pool.undoing_failed_edits():
                 pool.adopt(index, core.model)
                 if pool.model.__getstate__() != core.model.__getstate__():
                     raise _Unlike
                 core.model = pool.model
+                del self._tried[index]
             pool.load_model(index)
         if self.is_detached(index):
             if core.data is pool.data:

@@ -48,28 +48,36 @@ class Simulations:
             self._open()
 
     def capture(self) -> list[Record]:
-        self._open()
-        records = []
-        for index, keeper in enumerate(self._keepers):
-            with self._members.on_bench(index, may_change=False) as env:
-                record = GymSimulation(keeper, env).capture()
-            records.append(record | {"autoreset": bool(self._episodes.has_ended[index])})
-        return records
+        with self._between_calls():
+            return [self._capture(index) for index in range(self._pool.size)]
 
     def restore(self, arguments: list[tuple[Any, ...]]) -> list[list[str]]:
-        self._open()
         differences = []
-        for index, own in enumerate(arguments):
-            try:
-                differences.append(self._restore(index, *own))
-            except ValueError as error:
-                raise ValueError(f"in env {index}, {error}") from error
+        with self._between_calls():
+            for index, own in enumerate(arguments):
+                try:
+                    differences.append(self._restore(index, *own))
+                except ValueError as error:
+                    raise ValueError(f"in env {index}, {error}") from error
         return differences
+
+    @contextlib.contextmanager
+    def _between_calls(self) -> Iterator[None]:
+        with self._episodes.turn as is_within_a_call:
+            if is_within_a_call or self._pool.is_closed:
+                raise RuntimeError(f"the vector env is {'in the middle of a call' if is_within_a_call else 'closed'}")
+            self._open()
+            yield
+
+    def _capture(self, index: int) -> Record:
+        with self._members.on_bench(index, may_change=False) as env:
+            record = GymSimulation(self._keepers[index], env).capture()
+        return record | {"autoreset": bool(self._episodes.has_ended[index])}
 
     def _restore(self, index: int, saved: Mapping[str, Any], with_episode: bool, with_streams: bool) -> list[str]:
         # Once the env has left the bench, only loading another record can undo this. The process's streams are the
         # script's here, and no worker's.
-        own = {**saved, "process_streams": {}, "autoreset": None}
+        own: Record = {**saved, "process_streams": {}, "autoreset": None}
         with outside_any_transaction(), self._members.on_bench(index) as env:
             differences = GymSimulation(self._keepers[index], env).restore(own, with_episode, with_streams)
         if with_episode and saved["autoreset"] is not None:
@@ -78,12 +86,10 @@ class Simulations:
 
     def _tell(self, method: str, *arguments: Any) -> None:
         for index, keeper in enumerate(self._keepers) if not (self._has_stepped or self._pool.is_closed) else ():
-            with self._members.on_bench(index, may_change=False) as env:
+            with self._episodes.turn, self._members.on_bench(index, may_change=False) as env:
                 getattr(GymSimulation(keeper, env), method)(*arguments)
 
     def _open(self) -> None:
-        if self._pool.is_closed:
-            raise RuntimeError("the vector env is closed")
         for index in range(len(self._keepers), self._pool.size):
             with self._members.on_bench(index, may_change=False) as env:
                 with self._as_built(index):

@@ -84,7 +84,7 @@ def _outputs(env: Any, plan: _Plan, action: np.ndarray) -> TensorDict:
     for _ in range(own["wrapper_frame_skip"]):
         observation, last, terminated, truncated, done, info = env._output_transform(own["_env"].step(action))
         reward = reward + last
-        if has_ended := bool(np.count_nonzero(done)):
+        if np.count_nonzero(done):
             break
     arrays = {
         "observation": np.asarray(observation, plan.observation),
@@ -101,7 +101,7 @@ def _outputs(env: Any, plan: _Plan, action: np.ndarray) -> TensorDict:
     device, shape = own["_device"], own["_batch_size"]
     if device is not None and device != CPU:
         tensors = upload_packed(tensors, device)
-        note_uploaded_flags(env, [(tensors[2 + at], has_ended and arrays[key].any()) for at, key in enumerate(FLAGS)])
+        note_uploaded_flags(env, [(tensors[2 + at], bool(arrays[key].any())) for at, key in enumerate(FLAGS)])
     entries: dict[str, Any] = dict(zip(arrays, tensors, strict=False))
     entries["final"] = assembled(dict(zip(plan.final, tensors[len(arrays) :], strict=True)), device, shape)
     return assembled(entries, device, shape)

@@ -18,6 +18,7 @@ from torchrl_devicefix.envs.gym.batch.episodes import Episodes
 from torchrl_devicefix.envs.gym.batch.pool import GymPool
 from torchrl_devicefix.envs.gym.batch.rendering import RenderThread
 from torchrl_devicefix.envs.gym.batch.saving import Simulations
+from torchrl_devicefix.envs.gym.batch.turns import Turns
 from torchrl_devicefix.envs.stepping.batch.physics import BatchPhysics
 from torchrl_devicefix.workers.gym_layers import seed_of
 
@@ -83,7 +84,8 @@ class ThreadedVectorEnv(BatchPhysics, AsyncVectorEnv):
         if actions is None:
             return super().step_wait(timeout)
         self._state = AsyncState.DEFAULT
-        step = self._episodes.step_together(actions, self._draw)
+        with self._episodes.turn:
+            step = self._episodes.step_together(actions, self._draw)
         self.observations[...] = step[0]
         return step if self.copy else (self.observations, *step[1:])
 
@@ -104,14 +106,19 @@ class ThreadedVectorEnv(BatchPhysics, AsyncVectorEnv):
 
     @contextlib.contextmanager
     def _script_editing(self) -> Iterator[None]:
-        self._simulations.before_an_edit()
-        yield
+        with self._episodes.turn:
+            self._simulations.before_an_edit()
+            yield
+
+    def _script_reading(self) -> Turns:
+        return self._episodes.turn
 
     def _answer(self, index: int) -> Any:
         if self._requests:
             requests, self._requests = self._requests, {}
             try:
-                self._answers = dict(enumerate(self._serve([requests[own] for own in range(self.num_envs)])))
+                with self._episodes.turn:
+                    self._answers = dict(enumerate(self._serve([requests[own] for own in range(self.num_envs)])))
             except BaseException:  # Gymnasium would end the worker; this env lives on
                 self._state = AsyncState.DEFAULT
                 raise
@@ -129,7 +136,7 @@ class ThreadedVectorEnv(BatchPhysics, AsyncVectorEnv):
             for index, (observation, _) in begun.items():
                 self.observations[index] = observation
             return [(None, begun[index][1] if index in begun else {}) for index in range(self.num_envs)]
-        serve = {"_call": self._call, "_setattr": self._set}[command]
+        serve: Any = {"_call": self._call, "_setattr": self._set}[command]
         return [serve(index, *own) for index, own in enumerate(arguments)]
 
     def _call(self, index: int, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

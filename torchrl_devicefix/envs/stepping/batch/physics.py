@@ -16,7 +16,6 @@ from torchrl_devicefix.envs.stepping.batch.pool import Pool
 from torchrl_devicefix.simulation.streams import guard_stream
 from torchrl_devicefix.state.transaction import outside_any_transaction, transaction
 
-REDRAW = "the function of redraw_model"  # as a place where two set-ups differ
 Edit = list[tuple[Place, np.ndarray]]
 Draw = Callable[[Any, "BuiltModel"], Mapping[Key, Any]]
 
@@ -48,7 +47,8 @@ class BatchPhysics:
             KeyError: There is no such field or name.
         """
         key = field if name is None else (field, name)
-        return _joined(key, [fields.in_data(pool, key).of(pool.data_rows(field)) for pool in self._pools()])
+        with self._script_reading():
+            return _joined(key, [fields.in_data(pool, key).of(pool.data_rows(field)) for pool in self._pools()])
 
     def get_model(self, field: str, name: str | None = None) -> np.ndarray:
         """Copy a field of MuJoCo's model, such as ``"body_mass"`` or ``"opt.gravity"``, with a row for each env.
@@ -92,6 +92,10 @@ class BatchPhysics:
 
     def _pools(self) -> Sequence[Pool]:
         raise NotImplementedError
+
+    def _script_reading(self) -> contextlib.AbstractContextManager[object]:
+        """Around a script's look at the data, which may use the bench."""
+        return contextlib.nullcontext()
 
     def _script_editing(self) -> contextlib.AbstractContextManager[None]:
         """Around a script's edit of the models."""

@@ -75,9 +75,12 @@ class Pool:
 
     def store(self, index: int) -> None:
         """Take a simulation's state and model off the bench."""
+        self.store_model(index)
+        self.store_state(index)
+
+    def store_state(self, index: int) -> None:
         import mujoco
 
-        self.store_model(index)
         mujoco.mj_getState(self.model, self.data, self.state[index], self._integration)
 
     def store_model(self, index: int) -> None:
@@ -203,7 +206,8 @@ def missing_batch() -> str | None:
     """Say so if the installed MuJoCo has no thread pool."""
     import mujoco
 
-    if importlib.util.find_spec("mujoco.batch") is None:
+    # An older MuJoCo also finds the modules of a newer one that lies further down sys.path.
+    if int(mujoco.__version__.partition(".")[0]) < 4 or importlib.util.find_spec("mujoco.batch") is None:
         return f"num_envs needs mujoco.batch, which MuJoCo {mujoco.__version__} lacks"
     return None
 
