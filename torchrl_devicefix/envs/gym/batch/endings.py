@@ -42,7 +42,7 @@ class _FinalObservations(VecGymEnvTransform):
             return upstream(tensordict, outputs)
         # A step of the physics pushes torch's kernels out of the processor's caches, and NumPy's are far smaller.
         done, saved = flag.numpy().copy() if flag.is_cpu else flag.clone(), None
-        if np.count_nonzero(done) if flag.is_cpu else is_any_set(base, [flag]):
+        if np.count_nonzero(done) if flag.is_cpu else is_any_set(base, outputs, ("done",)):
             if not _are_alike(final._tensordict, entries):
                 return upstream(tensordict, outputs)
             saved = assembled({key: entries[key] for key in final._tensordict}, outputs._device, outputs._batch_size)
