@@ -17,7 +17,7 @@ from torchrl.envs.libs import gym as stock
 
 from torchrl_devicefix.envs.stepping.adapter import Adapter
 from torchrl_devicefix.envs.stepping.output_pool import SpareOutputs
-from torchrl_devicefix.envs.stepping.stepper import ARRAY_SPECS, NUMPY_DTYPES, DirectStepper, Step
+from torchrl_devicefix.envs.stepping.stepper import ARRAY_SPECS, HOST, NUMPY_DTYPES, DirectStepper, Step
 from torchrl_devicefix.envs.stepping.transitions import FLAGS
 from torchrl_devicefix.swap import Fix, StandIn, Upstream, fix, shared
 from torchrl_devicefix.swap.overrides import stock_attribute
@@ -192,7 +192,7 @@ def _read_info(env: Any, info: Any, outputs: Any) -> Any:
 
 
 def _has_options(env: Any) -> str | None:
-    if tensor_specs._CHECK_SPEC_ENCODE or _device.CURRENT_DEVICE is not None:
+    if tensor_specs._CHECK_SPEC_ENCODE or _device.CURRENT_DEVICE not in HOST:
         return "torchrl is checking every value against its spec, or torch has a default device"
     return None if env._convert_actions_to_numpy else "the env passes actions as tensors"
 
