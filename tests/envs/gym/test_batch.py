@@ -33,6 +33,7 @@ from tests.envs.dm_control.helpers import assert_same
 from tests.envs.gym.batches import assert_equal, drive, in_processes, on_both, threaded
 from tests.evaluation.toys import forking
 from torchrl_devicefix.diagnostics import count_transfers
+from torchrl_devicefix.envs.gym.batch import loop
 from torchrl_devicefix.envs.gym.batch.review import FORMULAS
 from torchrl_devicefix.envs.gym.batch.vector_env import ThreadedVectorEnv
 
@@ -289,6 +290,18 @@ def test_rollouts_transforms_and_collectors_equal_stock(options):
         return results
 
     assert_same(*on_both(run, "InvertedPendulum-v5", **options))
+
+
+def test_the_usual_loop_stays_in_numpy_unless_something_on_its_way_is_patched():
+    env = threaded("Hopper-v5")
+    tensordict = drive(env, 1)[-1]
+    with mock.patch.object(loop, "stepped", wraps=loop.stepped) as stepped_here:
+        drive(env, 2, tensordict)
+        for holder, name in ((GymEnv, "_step"), (TransformedEnv, "maybe_reset"), (type(env.transform), "_step")):
+            with mock.patch.object(holder, name, autospec=True, side_effect=getattr(holder, name)) as patch:
+                drive(env, 1, tensordict)
+            assert patch.call_count == 1
+    assert stepped_here.call_count == 2
 
 
 def test_a_scripts_info_reader_and_a_reset_that_stock_refuses():

@@ -7,26 +7,16 @@ from typing import Any
 import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
-from torchrl.envs import TransformedEnv, utils
-from torchrl.envs.libs import gym as stock
 from torchrl.envs.transforms import VecGymEnvTransform
 
 from torchrl_devicefix.envs.gym.batch.making import FIX
 from torchrl_devicefix.envs.stepping.flags import is_any_set
-from torchrl_devicefix.envs.stepping.stepper import FLAGS, NUMPY_DTYPES
-from torchrl_devicefix.envs.stepping.transitions import assembled, is_plain
+from torchrl_devicefix.envs.stepping.stepper import NUMPY_DTYPES
+from torchrl_devicefix.envs.stepping.transitions import assembled
 from torchrl_devicefix.swap import StandIn, Upstream, fix
 from torchrl_devicefix.workers.gym_layers import is_threaded
 
-_TRANSFORM = StandIn(FIX, VecGymEnvTransform, "_reset", "_reset_env_preprocess", wraps=("_step",))
-_BASE_RESET = StandIn(FIX, stock.GymEnv, "_reset")
-_RESET = StandIn(
-    FIX,
-    TransformedEnv,
-    *("any_done", "reset", "_reset", "_reset_proc_data", "_reset_check_done"),
-    also=(StandIn(FIX, utils, "_update_during_reset"),),
-    wraps=("maybe_reset",),
-)
+_TRANSFORM = StandIn(FIX, VecGymEnvTransform, wraps=("_step",))
 
 
 class _FinalObservations(VecGymEnvTransform):
@@ -52,38 +42,6 @@ class _FinalObservations(VecGymEnvTransform):
         return outputs
 
 
-class _PartialReset(TransformedEnv):
-    @fix(FIX)
-    def maybe_reset(self, upstream: Upstream, tensordict: Any) -> TensorDictBase:
-        """For the env as ``GymEnv`` returns it. Other transforms have a part in a reset."""
-        transform = self._modules.get("_transform")
-        if type(transform) is not VecGymEnvTransform or (base := _batch_under(transform)) is None:
-            return upstream(tensordict)
-        ended, saved = transform._memo.get("done"), transform._memo.get("saved_next")
-        if (
-            saved is None
-            or not ended.is_cpu
-            or transform.native_autoreset
-            or not is_plain(tensordict, base._batch_size)
-        ):
-            return upstream(tensordict)
-        entries, restarted = tensordict._tensordict, saved._tensordict
-        if (
-            tensordict.is_locked
-            or "_reset" in entries
-            or not _are_alike(restarted | dict.fromkeys(FLAGS, ended), entries)
-        ):
-            return upstream(tensordict)
-        done = ended.numpy()
-        is_partial = np.count_nonzero(done) < len(done) and entries["done"].numpy().tobytes() == done.tobytes()
-        if not (is_partial and _RESET.holds(self) and _TRANSFORM.holds(transform) and _BASE_RESET.holds(base)):
-            return upstream(tensordict)
-        if not _is_numeric(tensordict):
-            return upstream(tensordict)
-        entries.update(_restarted(entries, restarted, done))
-        return tensordict
-
-
 def _batch_under(transform: Any) -> Any:
     """The ``GymEnv`` of a batch on threads, if the transform is in the env around one."""
     holder = transform
@@ -105,28 +63,10 @@ def _are_alike(new: dict[str, Any], entries: dict[str, Any]) -> bool:
     return True
 
 
-def _is_numeric(value: Any) -> bool:
-    """Whether NumPy can stand in for torch on all of it."""
-    if type(value) is TensorDict:
-        return not value._has_names() and all(map(_is_numeric, value._tensordict.values()))
-    is_array = type(value) is torch.Tensor and value.dtype in NUMPY_DTYPES and value.is_cpu
-    return is_array and not value.requires_grad and value.is_contiguous()
-
-
-def _restarted(entries: dict[str, Any], new: dict[str, Any], done: np.ndarray) -> dict[str, Any]:
-    """What a reset does not give, such as a policy's entries and the flags, is zero for the envs that were reset."""
-    return {
-        key: assembled(_restarted(value._tensordict, {}, done), value._device, value._batch_size)
-        if type(value) is TensorDict
-        else _with_rows(value, new.get(key), done)
-        for key, value in entries.items()
-    }
-
-
-def _with_rows(old: torch.Tensor, new: torch.Tensor | None, done: Any) -> torch.Tensor:
+def _with_rows(old: torch.Tensor, new: torch.Tensor, done: Any) -> torch.Tensor:
     mask = done.reshape(-1, *(1,) * (old.ndim - 1))
     if type(done) is not np.ndarray:
-        return torch.where(mask, new, old)  # type: ignore[arg-type]
+        return torch.where(mask, new, old)
     rows = old.numpy().copy()
-    np.copyto(rows, False if new is None else new.numpy(), where=mask)
+    np.copyto(rows, new.numpy(), where=mask)
     return torch.from_numpy(rows)

@@ -137,8 +137,12 @@ class Episodes:
             velocities.append(qvel)
 
         for index in chosen.nonzero()[0].tolist():
-            with shadowed(core := self.members.core(index), set_state=keep, _get_obs=_nothing):
+            own = vars(core := self.members.core(index))
+            own["set_state"], own["_get_obs"] = keep, _nothing  # it has neither, or it would not be threaded
+            try:
                 core.reset_model()
+            finally:
+                del own["set_state"], own["_get_obs"]
         self.pool.reset(chosen, positions, velocities)
         self.members.note_begun(chosen)
 

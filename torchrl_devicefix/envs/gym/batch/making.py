@@ -17,7 +17,7 @@ FIX = Fix(
     "gym.batch",
     "GymEnv(name, num_envs=N) starts N interpreters, and its step takes several times as long as the physics.",
     remedy="Gymnasium's own MuJoCo envs step on threads, with the same results, and each can have its own physics.",
-    source="envs.gym.batch.step",
+    source="envs.gym.batch.loop",
     after="torchrl.envs.libs.gym",
 )
 _REASONS = StandIn(FIX, stock.GymEnv)  # it only notes them: review.py watches Gymnasium

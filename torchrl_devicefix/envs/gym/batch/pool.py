@@ -25,6 +25,8 @@ class GymPool(Pool):
         super().__init__(size, threads)
         self._was_stepped, self._is_held = np.zeros(size, bool), np.zeros(size, bool)
         self.is_closed = False
+        # Sensors leave results in the data that only a reset clears.
+        self._resets_to_zeros = not (model.nmocap or model.neq or model.nhistory or model.nsensor)
         self._held: dict[int, Any] = {}
         self._fields: dict[str, np.ndarray] = {}
         self._ended: Any = None  # the batch that a fork has left, which still has the data
@@ -74,7 +76,10 @@ class GymPool(Pool):
     def reset(self, chosen: np.ndarray, positions: list[np.ndarray], velocities: list[np.ndarray]) -> None:
         running = self.running
         running.update_models()
-        running.batch.reset(chosen, stage=_NO_STAGE)
+        if self._resets_to_zeros and not np.count_nonzero(running.warnings):
+            self.state[chosen] = 0  # a call of the threads for this costs more than the rest of a reset
+        else:
+            running.batch.reset(chosen, stage=_NO_STAGE)
         self.field("qpos")[chosen], self.field("qvel")[chosen] = positions, velocities
         running.batch.forward(chosen)
         self._was_stepped[chosen] = self._is_held[chosen] = False

@@ -16,7 +16,6 @@ from torchrl.envs.libs import gym as stock
 
 from torchrl_devicefix.devices.backends import CPU
 from torchrl_devicefix.devices.packing import upload_packed
-from torchrl_devicefix.envs.gym.batch import endings  # noqa: F401 - a part of the fix
 from torchrl_devicefix.envs.gym.batch.making import FIX
 from torchrl_devicefix.envs.stepping.flags import note_uploaded_flags
 from torchrl_devicefix.envs.stepping.stepper import ARRAY_SPECS, FLAGS, NUMPY_DTYPES
@@ -50,7 +49,7 @@ _STEP = StandIn(
 )
 
 
-class _Plan(NamedTuple):
+class Plan(NamedTuple):
     """What follows from the specs. It lasts as long as ``step_mdp`` is the env's, and ``info_spec`` its reader's."""
 
     step_mdp: Any
@@ -61,7 +60,7 @@ class _Plan(NamedTuple):
     final: dict[str, _Layout]
 
 
-_plans: weakref.WeakKeyDictionary[Any, _Plan] = weakref.WeakKeyDictionary()
+_plans: weakref.WeakKeyDictionary[Any, Plan] = weakref.WeakKeyDictionary()
 
 
 class _BatchStep(GymLikeEnv):
@@ -74,28 +73,29 @@ class _BatchStep(GymLikeEnv):
             return upstream(tensordict)
         is_plain = type(tensordict) is TensorDict and tensordict._batch_size == own["_batch_size"]
         action = tensordict._get_str("action", None) if is_plain else None
-        if type(action) is not torch.Tensor or action.dtype not in NUMPY_DTYPES or (plan := _plan_for(self)) is None:
+        if type(action) is not torch.Tensor or action.dtype not in NUMPY_DTYPES or (plan := plan_for(self)) is None:
             return upstream(tensordict)
         return _outputs(self, plan, action.numpy(force=True))
 
 
-def _outputs(env: Any, plan: _Plan, action: np.ndarray) -> TensorDict:
+def stepped(env: Any, plan: Plan, action: np.ndarray) -> dict[str, np.ndarray]:
+    """The entries of the outputs, less the final ones."""
     own, reward = env.__dict__, 0
     for _ in range(own["wrapper_frame_skip"]):
         observation, last, terminated, truncated, done, info = env._output_transform(own["_env"].step(action))
         reward = reward + last
         if np.count_nonzero(done):
             break
-    arrays = {
+    return {
         "observation": np.asarray(observation, plan.observation),
         "reward": np.asarray(reward, plan.reward).reshape(-1, 1),
+        **{key: rows.reshape(-1, 1) for key, rows in zip(FLAGS, (truncated, done, terminated), strict=True)},
+        **{key: info[key] if key in info else np.zeros(*layout) for key, layout in plan.info.items()},
     }
-    arrays |= {
-        "truncated": truncated.reshape(-1, 1),
-        "done": done.reshape(-1, 1),
-        "terminated": terminated.reshape(-1, 1),
-    }
-    arrays |= {key: info[key] if key in info else np.zeros(*layout) for key, layout in plan.info.items()}
+
+
+def _outputs(env: Any, plan: Plan, action: np.ndarray) -> TensorDict:
+    own, arrays = env.__dict__, stepped(env, plan, action)
     # A worker reports no final observation in the mode that torchrl leaves it in.
     tensors = list(map(torch.from_numpy, (*arrays.values(), *(np.zeros(*layout) for layout in plan.final.values()))))
     device, shape = own["_device"], own["_batch_size"]
@@ -107,7 +107,7 @@ def _outputs(env: Any, plan: _Plan, action: np.ndarray) -> TensorDict:
     return assembled(entries, device, shape)
 
 
-def _plan_for(env: Any) -> _Plan | None:
+def plan_for(env: Any) -> Plan | None:
     if not (env.__dict__.get("_is_spec_locked") and _STEP.holds(env)):  # torchrl unlocks them while it builds the env
         return None
     plan, reader = _plans.get(env), env._info_dict_reader[0]
@@ -115,7 +115,7 @@ def _plan_for(env: Any) -> _Plan | None:
         if not _has_usual_specs(env, reader):
             _STEP.decline("the script has changed the env's specs")
             return None
-        plan = _plans[env] = _Plan(
+        plan = _plans[env] = Plan(
             env._step_mdp,
             reader._info_spec,
             NUMPY_DTYPES[env.observation_spec["observation"].dtype],
