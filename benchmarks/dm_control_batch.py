@@ -57,8 +57,9 @@ def random_actions(size: int, width: int) -> np.ndarray:
     return np.random.default_rng(0).uniform(-1, 1, (100, size, width))
 
 
-def stepping(env: EnvBase, steps: int) -> Work:
-    actions = torch.from_numpy(random_actions(*env.action_spec.shape)).to(env.action_spec.dtype).unbind()
+def stepping(env: EnvBase, steps: int, draws: np.ndarray | None = None) -> Work:
+    draws = random_actions(*env.action_spec.shape) if draws is None else draws
+    actions = torch.from_numpy(draws).to(env.action_spec.dtype).unbind()
     source, latest = itertools.cycle(actions), [env.reset()]
 
     def work() -> None:

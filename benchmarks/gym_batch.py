@@ -24,7 +24,7 @@ from timing import Work, stock
 from torchrl.envs import Compose, DoubleToFloat, EnvBase, GymEnv, RewardSum, StepCounter, TransformedEnv
 
 NAMES = ("HalfCheetah-v5", "Hopper-v5", "Ant-v5", "Humanoid-v5")
-STEPS = 25
+STEPS = 40
 
 
 def random_actions(name: str) -> np.ndarray:
@@ -38,15 +38,7 @@ def batch(name: str, threads: int) -> EnvBase:
 
 def stepping(env: EnvBase, name: str, steps: int = STEPS) -> Work:
     env.set_seed(0)
-    source, latest = itertools.cycle(torch.from_numpy(random_actions(name)).unbind()), [env.reset()]
-
-    def work() -> None:
-        tensordict = latest.pop()
-        for action in itertools.islice(source, steps):
-            _, tensordict = env.step_and_maybe_reset(tensordict.set("action", action))
-        latest.append(tensordict)
-
-    return work
+    return dm_control_batch.stepping(env, steps, random_actions(name))
 
 
 def with_envpool(name: str, threads: int) -> Work:
