@@ -77,6 +77,11 @@ class StandIn:
         reason = self._unless and self._unless(obj)
         return self.decline(reason) if reason else True
 
+    def holds_for_a_twin(self, obj: Any) -> bool:
+        """The same, and cheaper, for an instance of a class for which ``holds`` has just been true."""
+        is_usual = obj.__dict__.keys().isdisjoint(self._bypassed) and not (self._unless and self._unless(obj))
+        return is_usual or self.holds(obj)
+
     def decline(self, reason: str) -> bool:
         """Note for ``status()`` and the debug log why upstream's code runs. Returns false."""
         if last_declined.get(self._fix) != reason:

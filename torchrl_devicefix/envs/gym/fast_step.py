@@ -29,7 +29,7 @@ FIX = Fix(
     after="torchrl.envs.libs.gym",
 )
 _READERS = ("read_action", "read_done", "read_obs", "_read_obs_eager", "read_reward", "_read_reward_eager")
-_SPECS = ("action_spec", "full_action_spec", "observation_spec", "reward_spec")
+_SPECS = StandIn(FIX, stock.GymWrapper, "action_spec", "full_action_spec", "observation_spec", "reward_spec")
 _INHERITED = StandIn(FIX, GymLikeEnv, "read_action")  # which GymWrapper's calls
 StandIn(FIX, TensorSpec, "_encode_eager")  # for the review of its source
 _STOCK_ENCODE = stock_attribute(TensorSpec, "_encode_eager")
@@ -53,8 +53,8 @@ class _Stepper(DirectStepper):
     def __init__(self, env: Any) -> None:
         super().__init__(env)
         observation: Any = next(iter(env.observation_spec.items()), (None, None))
-        if self.objection is not None or observation[1] is None:
-            self.objection = self.objection or "the env has no observation"
+        if self.objection is not None or observation[1] is None or not _SPECS.holds(env):
+            self.objection = self.objection or "the env has no observation, or its class computes its specs"
             return
         self._key, self._observation_spec = observation  # where an observation goes that is no dict
         self._action_spec, self._reward_spec = env.full_action_spec[self.action_key], env.reward_spec
@@ -197,9 +197,7 @@ def _has_options(env: Any) -> str | None:
     return None if env._convert_actions_to_numpy else "the env passes actions as tensors"
 
 
-_ADAPTER = Adapter(
-    FIX, stock.GymWrapper, _Stepper, "_step", *_READERS, *_SPECS, also=(_INHERITED,), unless=_has_options
-)
+_ADAPTER = Adapter(FIX, stock.GymWrapper, _Stepper, "_step", *_READERS, also=(_INHERITED,), unless=_has_options)
 
 
 def _look_up(env: Any, upstream: Upstream, name: str) -> Any:

@@ -62,7 +62,11 @@ class Adapter(Generic[_S]):
     def overrides(self) -> dict[str, Any]:
         """For ``@shared``, on a subclass of a target that has a ``DirectStepper``."""
         wrapped = {name: fix(self._fix)(body) for name, body in self._bodies().items()}
-        return {**wrapped, "_direct_stepper": adds(self._fix)(lambda env: self.stepper_for(env, self._direct))}
+        return {
+            **wrapped,
+            "_direct_stepper": adds(self._fix)(lambda env: self.stepper_for(env, self._direct)),
+            "_direct_steppers": adds(self._fix)(lambda env, twins: self._steppers_of(twins)),
+        }
 
     def install(self) -> None:
         """For a target whose fast paths no drop-in inherits."""
@@ -120,6 +124,21 @@ class Adapter(Generic[_S]):
         if self.stepper_for(env, self._loop) is None or not transitions.wants_plain_loop(options):
             return upstream(**options)
         return transitions.until_done(env, self.advance, options)
+
+    def _steppers_of(self, twins: list[Any]) -> list[_S | None]:
+        """For envs of one class, which is examined once."""
+        gate, name = self._direct, self._name
+        if self.stepper_for(twins[0], gate) is None:
+            return [None]
+        return [
+            stepper
+            if (stepper := env._cache.get(name))
+            and gate.holds_for_a_twin(env)
+            and stepper.is_current(env)
+            and not stepper.objection
+            else self.stepper_for(env, gate)
+            for env in twins
+        ]
 
     def _bodies(self) -> dict[str, Callable[..., Any]]:
         return {

@@ -17,6 +17,7 @@ from tensordict import TensorDict
 from torchrl_devicefix.envs.stepping.transitions import FLAGS, NO_BATCH, assembled
 
 _AT_A_TIME = 16
+_SPARES = 48
 _LARGEST_BYTES = 1 << 14
 _is_inference_mode_enabled = torch.is_inference_mode_enabled
 
@@ -97,9 +98,9 @@ class SpareOutputs:
     def _make_more(self) -> None:
         self._inference = _is_inference_mode_enabled()
         self._freed_together.clear()
-        arrays = [_zeros(_AT_A_TIME, (1,), dtype) for dtype in (np.float32, bool, bool, bool)]
+        arrays = [_zeros(_SPARES, (1,), dtype) for dtype in (np.float32, bool, bool, bool)]
         self._freed_together = [list(map(torch.from_numpy, column)) for column in arrays]
-        entries = list(_rows((self._key, "reward", *FLAGS), [[None] * _AT_A_TIME, *self._freed_together]))
+        entries = list(_rows((self._key, "reward", *FLAGS), [[None] * _SPARES, *self._freed_together]))
         self._ready = list(zip(map(assembled, entries, repeat(self._device)), entries, arrays[0], strict=True))
 
 

@@ -13,7 +13,7 @@ from torchrl.envs import SerialEnv
 
 from torchrl_devicefix.devices.packing import upload_packed
 from torchrl_devicefix.envs.stepping.flags import note_uploaded_flags
-from torchrl_devicefix.envs.stepping.stepper import HOST, NUMPY_DTYPES, DirectStepper, direct_stepper
+from torchrl_devicefix.envs.stepping.stepper import HOST, NUMPY_DTYPES, DirectStepper, direct_steppers
 from torchrl_devicefix.envs.stepping.transitions import FLAGS, assembled, is_plain
 from torchrl_devicefix.simulation.watch import stepping
 from torchrl_devicefix.swap import Fix, StandIn, Upstream, fix_function
@@ -79,14 +79,11 @@ def _step_all(env: Any, workers: list[Any], tensordict: Any) -> TensorDict | Non
 
 def _steppers(workers: list[Any], rows: _Rows) -> list[DirectStepper] | None:
     """The stepper of each env, if all their outputs are laid out as the buffer is."""
-    layout = {key: (array.shape[1:], array.dtype) for key, array in rows.items()}
-    steppers = []
-    for worker in workers:
-        stepper = direct_stepper(worker)
-        if stepper is None or not stepper.on_host or stepper.action_key != "action" or stepper.layout != layout:
-            return None
-        steppers.append(stepper)
-    return steppers
+    steppers: list[Any] = direct_steppers(workers)
+    if None in steppers or len({stepper.kind for stepper in steppers}) > 1:
+        return None
+    first, layout = steppers[0], {key: (array.shape[1:], array.dtype) for key, array in rows.items()}
+    return steppers if first.on_host and first.action_key == "action" and first.layout == layout else None
 
 
 def _write(outputs: Any, buffer: Any, rows: _Rows, index: int) -> None:

@@ -110,6 +110,7 @@ class DirectStepper(Stepper, abc.ABC):
 
     Attributes:
         layout: The shape and dtype of each output, or ``None`` if one is not a plain array.
+        kind: Equal for steppers that take and give data alike, and quick to compare.
     """
 
     def __init__(self, env: Any) -> None:
@@ -117,6 +118,7 @@ class DirectStepper(Stepper, abc.ABC):
         self.on_host = self.device in HOST
         self._simulator = env._env
         self.layout: Layout | None = None
+        self.kind = ""
         if self.objection is not None:
             return
         flags = dict(env.full_done_spec.items())
@@ -134,6 +136,7 @@ class DirectStepper(Stepper, abc.ABC):
         specs = {**flags, **dict(env.observation_spec.items()), "reward": env.reward_spec}
         if all(key in flags or _is_array(spec, self.device) for key, spec in specs.items()):
             self.layout = {key: (tuple(spec.shape), NUMPY_DTYPES[spec.dtype]) for key, spec in specs.items()}
+            self.kind = repr((sorted(self.layout.items()), self.action_key, self.on_host))
 
     def is_current(self, env: Any) -> bool:
         return env._env is self._simulator and env._device == self.device
@@ -172,6 +175,14 @@ def direct_stepper(env: Any) -> DirectStepper | None:
     """What may take the place of this env's ``_step``, if its library has an adapter and that fix is on."""
     find = getattr(type(env), "_direct_stepper", None)
     return None if find is None else find(env)
+
+
+def direct_steppers(envs: list[Any]) -> list[DirectStepper | None]:
+    """The same for many envs. A list that holds ``None`` may be cut short."""
+    find = getattr(type(envs[0]), "_direct_steppers", None)
+    if find is not None and len(envs) > 1 and len(set(map(type, envs))) == 1:
+        return find(envs[0], envs)
+    return [direct_stepper(env) for env in envs]
 
 
 def _can_take(value: Any, shape: torch.Size) -> bool:
