@@ -52,6 +52,10 @@ def load(fix: Fix) -> bool:
     importlib.import_module(f"{PACKAGE}.{fix.source}")
     if fix.name == "dm_control.fast_step" and importlib.util.find_spec("dm_control"):
         importlib.import_module(f"{PACKAGE}.envs.dm_control.tasks.review").declare_all()
+    if fix.name == "dm_control.cameras":
+        importlib.import_module(f"{PACKAGE}.{fix.source}").declare_all()
+    if fix.name == "gym.batch" and importlib.util.find_spec("gymnasium") and importlib.util.find_spec("mujoco"):
+        importlib.import_module(f"{PACKAGE}.envs.gym.batch.review").declare_all()
     return True
 
 

@@ -171,4 +171,4 @@ def _around_import(module: str) -> ExitStack:
     return stack
 
 
-_watch = ImportWatch(("torchrl", "ray.rllib", "ale_py", PACKAGE), _around_import, _settle)
+_watch = ImportWatch(("torchrl", "ray.rllib", "ale_py", "dm_control.mujoco", PACKAGE), _around_import, _settle)
