@@ -1,5 +1,6 @@
 """Code of the user's runs at every call, unless it has been declared pure."""
 
+import functools
 import random
 import types
 import warnings
@@ -122,6 +123,25 @@ def test_what_declared_code_reads_is_guarded(change):
     assert min(compare(lambda net, x: _helper(x) * net.gain, CHANGES[change], undo=_restore)) >= 3
 
 
+def test_a_module_that_is_handed_around_is_guarded():
+    settings = types.ModuleType("settings")
+    settings.factor = 1.0
+
+    def scaled(x, source):
+        return x * source.factor
+
+    change, undo = (functools.partial(lambda value, *_: setattr(settings, "factor", value), own) for own in (2.0, 1.0))
+    assert min(compare(lambda _, x: scaled(x, settings), change, undo=undo)) >= 3
+
+
+def test_an_attribute_of_a_tensor_is_guarded():
+    def change(run):
+        for tensor in run.loss.parameters():
+            tensor.gain = 2.0
+
+    assert min(compare(lambda net, x: x * getattr(net.bias, "gain", 1.0), change)) >= 3
+
+
 def test_a_closure_is_guarded():
     scale = 1.0
 
@@ -161,6 +181,7 @@ IMPURE = {
     "draws from Python": lambda _, x: x + random.random(),
     "draws from NumPy": lambda _, x: x + np.random.rand(),
     "goes through NumPy": lambda _, x: x + torch.from_numpy(x.detach().numpy().copy()),
+    "applies a function natively": lambda _, x: super(torch.autograd.Function, Reversed).apply(x),
     "reads a number": lambda _, x: x * x.mean().item(),
     "weighs l1_loss": lambda _, x: functional.l1_loss(x, x.detach() + 1, reduction="none", weight=x.detach()),
 }
@@ -168,6 +189,7 @@ IMPURE = {
 
 @pytest.mark.parametrize("kind", IMPURE)
 def test_a_declared_class_that_is_seen_not_to_be_pure_runs(kind):
+    declare_pure(Reversed)
     assert compare(IMPURE[kind]) == (0, 0)
 
 

@@ -15,6 +15,7 @@ import itertools
 import logging
 import operator
 import re
+import sys
 import threading
 import types
 import weakref
@@ -45,7 +46,7 @@ _UNCHANGING = (
     *(type(None), int, float, complex, str, bytes, range, slice, enum.Enum, re.Pattern, type(Ellipsis)),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.finfo, torch.Generator),
     *(np.generic, np.dtype, np.ufunc, logging.Logger, weakref.ref, type(threading.Lock()), type(threading.RLock())),
-    *(types.ModuleType, types.CodeType, types.MethodDescriptorType, types.WrapperDescriptorType),
+    *(types.CodeType, types.MethodDescriptorType, types.WrapperDescriptorType),
     *(types.GetSetDescriptorType, types.MemberDescriptorType, types.GenericAlias, types.UnionType),
 )
 # Attributes that no call reads. The last is our count of annealing steps.
@@ -116,6 +117,8 @@ class Footprint:
         self._entries: dict[int, _Entries] = {}
         self._classes: dict[int, type] = {}
         self._names: set[str] = set()
+        self._modules: list[types.ModuleType] = []
+        self._has_users_code = False
         # Lists, sets, cells and instances. The collector's view of them gives their items, class and slots at once.
         self._containers: list[Any] = []
         self._contents: list[Any] = []
@@ -141,6 +144,9 @@ class Footprint:
         if is_pythons(namespace.get("__name__", "")):
             return
         self._names.update(code.co_names)
+        if trusted:
+            self._has_users_code = True
+            self._walk([sys.modules[name] for name in code.co_names if name in sys.modules], True)  # it may import them
         spaces, visited = [namespace, vars(builtins)], set()
         for space in spaces:
             for value in self._look_up(space, code.co_names):
@@ -149,12 +155,18 @@ class Footprint:
                 elif id(value) not in visited:
                     visited.add(id(value))
                     spaces.append(vars(value))
+                    self._walk([value] * trusted, trusted)
 
     def add_type_of(self, obj: Any) -> None:
         self._add_class(obj if isinstance(obj, type) else type(obj))
 
     def seal(self) -> bool:
         """End the recording. Returns whether the call has left all as it was."""
+        for module in self._modules:  # one function may have handed it to another, which names its attributes
+            for value in self._look_up(vars(module), sorted(self._names)):
+                self._add_library_global(value) if is_library(module.__name__) else self._walk([value], trusted=True)
+        while self._has_users_code and (plain := [own for own in self.tensors if id(vars(own)) not in self._met]):
+            self._walk(list(map(vars, plain)), trusted=True)
         for cls in list(self._classes.values()):
             for name in self._names & vars(cls).keys():
                 self._add_library_global(vars(cls)[name])
@@ -210,6 +222,9 @@ class Footprint:
             return ()
         if isinstance(obj, type):
             self._add_users_class(obj) if trusted else self._add_class(obj)
+            return ()
+        if isinstance(obj, types.ModuleType):
+            self._modules.append(obj)
             return ()
         if kind in (tuple, frozenset, torch.Size):
             return obj
@@ -278,7 +293,7 @@ class Footprint:
         """One level deep: registries, hooks and the objects that hold a mode, such as the exploration type."""
         if isinstance(value, type):
             self._add_class(value)
-        elif isinstance(value, _UNCHANGING) or callable(value) or id(value) in self._met:
+        elif isinstance(value, (*_UNCHANGING, types.ModuleType)) or callable(value) or id(value) in self._met:
             return
         elif isinstance(value, torch.Tensor):
             self._walk([value], trusted=False)

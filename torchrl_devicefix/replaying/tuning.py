@@ -80,7 +80,8 @@ def _in_place(steps: list[Step], fixed: set[Value]) -> list[Step]:
         name = operator_name(step)
         is_candidate = (name in _IN_PLACE and len(step.args) <= 2) or name in _INTO_GRADIENT
         if is_candidate and isinstance(step.results, Value) and not step.kwargs:
-            for args in (step.args, step.args[::-1])[: 1 + (name in _COMMUTING)]:
+            commutes = name in _COMMUTING and len({value.layout.dtype for value in step.reads}) == 1
+            for args in (step.args, step.args[::-1])[: 1 + commutes]:
                 target = args[0]
                 if not isinstance(target, Value) or last_read.get(target) is not step:
                     continue

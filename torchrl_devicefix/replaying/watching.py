@@ -36,7 +36,7 @@ _FACTS |= {
 }
 _NATIVE = frozenset({"builtins", "math", "cmath", "itertools", "collections", "_collections", "_operator"})
 _NATIVE |= {"types", "_abc", "_functools", "_weakref", "_thread", "_contextvars", "torch", "tensordict", "optree"}
-_NATIVE_EXCEPTED = frozenset({"print", "input", "open", "exec", "eval", "breakpoint", "run_backward"})
+_NATIVE_EXCEPTED = frozenset({"print", "input", "open", "exec", "eval", "breakpoint", "run_backward", "apply"})
 _ALSO_NATIVE = frozenset(
     {"sys._getframe", "sys.exc_info", "sys.intern", "sys.getrecursionlimit", "sys.getprofile", "sys.setprofile"}
 )
@@ -72,7 +72,7 @@ class Watcher:
                 return
             elif event == "call":
                 self._enter(frame)
-            elif event == "c_call":
+            elif event == "c_call" and frame.f_code is not _APPLY:
                 reason = _objection(*_names_of(argument))
                 if reason and not frame.f_globals.get("__name__", "").startswith(_SIMULATOR):
                     raise NotReplayableError(reason)
