@@ -1,9 +1,9 @@
 """Train PPO on 64 DMControl cheetahs in one env, and plot the returns.
 
-Apart from its first import and the env's `num_envs`, `seed` and `dtype`, this is ordinary torchrl.
+Apart from its first import, `declare_pure` and the env's `num_envs`, `seed` and `dtype`, this is ordinary torchrl.
 """
 
-import torchrl_devicefix  # noqa: F401, I001
+import torchrl_devicefix  # noqa: I001
 
 import argparse
 import math
@@ -35,6 +35,7 @@ def make_env(domain: str, task: str, seed: int) -> envs.TransformedEnv:
     return envs.TransformedEnv(base, transforms)
 
 
+@torchrl_devicefix.declare_pure  # so that the calls of the policy and the loss are replayed
 class Standardize(nn.Module):
     """Statistics that change between batches only, so that a batch is learned from as it was collected."""
 

@@ -1,9 +1,9 @@
 """Train SAC on DMControl's cartpole-swingup with stacked frames. Evaluate, checkpoint and resume, on any device.
 
-Apart from its first import and the recorder's `statistics_from`, this is ordinary torchrl.
+Apart from its first import, `declare_pure` and the recorder's `statistics_from`, this is ordinary torchrl.
 """
 
-import torchrl_devicefix  # noqa: F401, I001
+import torchrl_devicefix  # noqa: I001
 
 import argparse
 import os
@@ -50,6 +50,7 @@ def make_env(pixels: bool, seed: int) -> envs.TransformedEnv:
     return env
 
 
+@torchrl_devicefix.declare_pure  # so that the calls of the policy and the loss are replayed
 class Network(nn.Module):
     """An MLP on the observation and any further inputs, behind a small CNN if the observation is an image."""
 

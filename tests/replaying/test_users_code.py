@@ -181,7 +181,7 @@ IMPURE = {
     "draws from Python": lambda _, x: x + random.random(),
     "draws from NumPy": lambda _, x: x + np.random.rand(),
     "goes through NumPy": lambda _, x: x + torch.from_numpy(x.detach().numpy().copy()),
-    "applies a function natively": lambda _, x: super(torch.autograd.Function, Reversed).apply(x),
+    "applies a function unseen": lambda _, x: next(map(super(torch.autograd.Function, Reversed).apply, [x])),
     "reads a number": lambda _, x: x * x.mean().item(),
     "weighs l1_loss": lambda _, x: functional.l1_loss(x, x.detach() + 1, reduction="none", weight=x.detach()),
 }

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 
 import torch
@@ -32,8 +31,7 @@ class AppliedDirectly(continuous.SafeTanhTransform):
 
 
 def _applied(apply: Any, function: Any, upstream: Upstream, value: torch.Tensor) -> torch.Tensor:
-    # A profile function may be that of a recording, which looks for torch's own ``apply``.
-    if is_compiling() or _are_functorch_transforms_active() or sys.getprofile() or type(value) is not torch.Tensor:
+    if is_compiling() or _are_functorch_transforms_active() or type(value) is not torch.Tensor:
         return upstream(value)
     if getattr(apply, "__self__", None) is not function:  # it has been patched
         return upstream(value)

@@ -77,11 +77,12 @@ class Program:
     def _name(self, recorder: Recorder, part: Any) -> str:
         if not isinstance(part, torch.Tensor):
             return self._writer.refer_to(part) if callable(part) else self._writer.text(part)
-        value = recorder.value_of(part)
+        value = recorder.used(part)
+        if recorder.refusal:
+            raise NotReplayableError(recorder.refusal)
         if value not in self._inputs and not (value.tensor is part and value.memory is OUTSIDE):
             if vars(part):
                 raise NotReplayableError("returns a tensor with attributes")
-            value.requires_grad = part.requires_grad
             self._outputs[value] = None
             self._writer.variables([value])
         return self._writer.text(value)

@@ -57,6 +57,7 @@ class Recorder:
         # By the address of the tensor, which a weak reference keeps from being reused while its memory is freed.
         self._values: dict[int, tuple[Value, Any]] = {}
         self._trainable = {tensor._cdata for tensor in outside if tensor.requires_grad}
+        self._applied: set[Value] = set()  # the results of autograd functions
         self._calls, self._operators = _Calls(self), _Operators(self)
         self._entered: list[Any] = []
         self._depth = 0  # of calls that will be repeated whole
@@ -96,10 +97,26 @@ class Recorder:
             return self._name(tensor, Value(OUTSIDE, layout_of(tensor), tensor))
         return known[0]
 
-    def begin(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Callable[[Any], None]:
-        """Start a call that is repeated whole. Returns the function that ends it, given its result."""
+    def used(self, tensor: Tensor) -> Value:
+        """By now autograd has given the tensor its history."""
+        value = self.value_of(tensor)
+        value.requires_grad |= tensor.requires_grad
+        if tensor.requires_grad and value.tensor is not tensor and value not in self._applied and not self._depth:
+            is_unseen = not tensor._is_view() or torch._C._autograd._get_creation_meta(tensor).name != "NO_GRAD_MODE"
+            if is_unseen and isinstance(tensor.grad_fn, torch.autograd.function.BackwardCFunction):
+                self.refuse("applies an autograd function in a way that cannot be followed")
+        return value
+
+    def begin(
+        self, function: Callable[..., Any], args: Any, kwargs: Any, is_followed: bool = False
+    ) -> Callable[[Any], None]:
+        """Start a call that is repeated whole. Returns the function that ends it, given its result.
+
+        ``is_followed``: autograd follows the call, although gradients are off by now.
+        """
         with _unseen():
             step, start = self._step(function, args, kwargs), len(self.steps)
+        step.grad_mode = is_followed or step.grad_mode
         given = list(found_in((args, kwargs), Tensor))
         self._depth += 1
 
@@ -108,6 +125,7 @@ class Recorder:
             if self.refusal is None:
                 with self.noting():
                     self._merge(step, start, given, result)
+                    self._applied.update(step.makes * is_followed)
 
         return end
 
@@ -179,8 +197,7 @@ class Recorder:
         return Step(function, args, kwargs, grad_mode=torch.is_grad_enabled() if tracked else None)
 
     def _argument(self, tensor: Tensor) -> Value:
-        value = self.value_of(tensor)
-        value.requires_grad |= tensor.requires_grad
+        value = self.used(tensor)
         if value.tensor is tensor and tensor._cdata in self._trainable and not tensor.requires_grad:
             # The call has frozen it for a while. A replay leaves the flag alone, which other threads may read.
             frozen = Value(OUTSIDE, value.layout, is_alias=True)

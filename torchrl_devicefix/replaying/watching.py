@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import gc
+import inspect
 import sys
 import types
 from collections.abc import Callable, Iterator
@@ -20,7 +22,7 @@ from torchrl_devicefix.replaying.recorder import Recorder
 from torchrl_devicefix.swap.catalogue import PACKAGE
 
 _SIMULATOR = f"{PACKAGE}.testing.simulator"
-_APPLY = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
+
 # Questions about the machine, whatever code answers them.
 _FACTS = frozenset({"is_available", "is_initialized", "is_built", "device_count", "is_current_stream_capturing"})
 _FACTS |= {
@@ -36,10 +38,18 @@ _FACTS |= {
 }
 _NATIVE = frozenset({"builtins", "math", "cmath", "itertools", "collections", "_collections", "_operator"})
 _NATIVE |= {"types", "_abc", "_functools", "_weakref", "_thread", "_contextvars", "torch", "tensordict", "optree"}
-_NATIVE_EXCEPTED = frozenset({"print", "input", "open", "exec", "eval", "breakpoint", "run_backward", "apply"})
+_NATIVE_EXCEPTED = frozenset({"print", "input", "open", "exec", "eval", "breakpoint", "run_backward"})
 _ALSO_NATIVE = frozenset(
     {"sys._getframe", "sys.exc_info", "sys.intern", "sys.getrecursionlimit", "sys.getprofile", "sys.setprofile"}
 )
+
+
+@dataclasses.dataclass
+class _Application:
+    apply: Any
+    forward: types.CodeType | None
+    end: Callable[[Any], None] | None = None
+    result: Any = None
 
 
 class Watcher:
@@ -50,6 +60,7 @@ class Watcher:
         self._seen: set[int] = set()
         self._trusted: set[types.FrameType] = set()
         self._endings: dict[types.FrameType, Callable[[Any], None]] = {}
+        self._applying: list[_Application] = []
         self._skipped: types.FrameType | None = None
 
     @contextlib.contextmanager
@@ -72,7 +83,9 @@ class Watcher:
                 return
             elif event == "call":
                 self._enter(frame)
-            elif event == "c_call" and frame.f_code is not _APPLY:
+            elif argument.__name__ == "apply" and isinstance(argument.__self__, torch.autograd.function.FunctionMeta):
+                self._note_function(event, argument)
+            elif event == "c_call":
                 reason = _objection(*_names_of(argument))
                 if reason and not frame.f_globals.get("__name__", "").startswith(_SIMULATOR):
                     raise NotReplayableError(reason)
@@ -103,26 +116,35 @@ class Watcher:
             if id(code) not in self._seen:
                 self._seen.add(id(code))
                 self._footprint.add_code(code, frame.f_globals, is_users)
-            if code.co_name in ("__init__", "__new__", "apply") and code.co_argcount:
+            if code.co_name in ("__init__", "__new__") and code.co_argcount:
                 self._footprint.add_type_of(_arguments(frame)[0])
-            if code is _APPLY:
-                self._enter_function(frame)
-            elif code is functional.l1_loss.__code__ and frame.f_locals["weight"] is not None:
+            if code is functional.l1_loss.__code__ and frame.f_locals["weight"] is not None:
                 raise NotReplayableError("gives l1_loss a weight, which torch drops while a call is recorded")
+            if self._applying and self._applying[-1].forward is code:
+                self._enter_forward(frame, self._applying[-1])
 
-    def _enter_function(self, frame: types.FrameType) -> None:
+    def _note_function(self, event: str, apply: Any) -> None:
         """A ``torch.autograd.Function`` is applied again, for the sake of its backward pass."""
-        cls, args, kwargs = (frame.f_locals[name] for name in ("cls", "args", "kwargs"))
-        tracked = any(isinstance(own, torch.Tensor) and own.requires_grad for own in (*args, *kwargs.values()))
-        if not tracked or not torch.is_grad_enabled() or torch._C._are_functorch_transforms_active():
-            return
-        if cls.__module__ == "torch.nn.modules._functions":
-            raise NotReplayableError("runs a module with a backward hook")
-        # The native method spares the look at the signature, which has nothing to add once all arguments are there.
-        takes_context = cls.setup_context is torch.autograd.function._SingleLevelFunction.setup_context
-        is_complete = takes_context or len(args) == getattr(cls.forward, "__code__", _APPLY).co_argcount
-        apply = super(torch.autograd.Function, cls).apply if is_complete and not kwargs else cls.apply  # type: ignore[misc]
-        self._endings[frame] = self._recorder.begin(apply, args, kwargs)
+        cls = apply.__self__
+        if event == "c_call":
+            if cls.__module__ == "torch.nn.modules._functions":
+                raise NotReplayableError("runs a module with a backward hook")
+            self._footprint.add_type_of(cls)
+            is_followed = torch.is_grad_enabled() and not torch._C._are_functorch_transforms_active()
+            self._applying.append(_Application(apply, cls.forward.__code__ if is_followed else None))
+        elif event == "c_exception":
+            raise NotReplayableError(f"meets an error in {cls.__name__}")
+        elif (done := self._applying.pop()).end is not None:
+            done.end(done.result)
+
+    def _enter_forward(self, frame: types.FrameType, application: _Application) -> None:
+        """Only here can the arguments be seen."""
+        application.forward, args = None, _arguments(frame)
+        if args and isinstance(args[0], torch.autograd.function.FunctionCtx):
+            args = args[1:]
+        if any(isinstance(own, torch.Tensor) and own.requires_grad for own in args):
+            application.end = self._recorder.begin(application.apply, args, {}, is_followed=True)
+            self._endings[frame] = functools.partial(setattr, application, "result")
 
     def _leave(self, frame: types.FrameType, result: Any) -> None:
         self._trusted.discard(frame)
@@ -133,8 +155,14 @@ class Watcher:
 
 
 def _arguments(frame: types.FrameType) -> tuple[Any, ...]:
-    values = frame.f_locals
-    return tuple(values[name] for name in frame.f_code.co_varnames[: frame.f_code.co_argcount])
+    """The positional ones."""
+    code, values = frame.f_code, frame.f_locals
+    further = (
+        values[code.co_varnames[code.co_argcount + code.co_kwonlyargcount]]
+        if code.co_flags & inspect.CO_VARARGS
+        else ()
+    )
+    return *(values[name] for name in code.co_varnames[: code.co_argcount]), *further
 
 
 def _names_of(native: Any) -> tuple[str, str, str]:

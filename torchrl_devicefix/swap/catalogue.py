@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 PACKAGE = "torchrl_devicefix"
-VERSION = "0.2.0"
+VERSION = "0.3.0"
 INDEX = Path(__file__).with_name("index.json")
 
 
