@@ -81,10 +81,6 @@ def collecting(make: Callable[[], Any], steps: int, **options: Any) -> Work:
     return iter(Collector(env, policy, frames_per_batch=steps, **options)).__next__
 
 
-def in_this_process(set_up: Callable[[], Work]) -> tuple[float, float]:
-    return stock_and_plugin(set_up, rounds=15)
-
-
 def in_workers(set_up: Callable[[], Work], rounds: int = 9) -> tuple[float, float]:
     """Wall time, since the work is done in other processes."""
     with stock():
@@ -109,17 +105,17 @@ def _wall_time(work: Work) -> float:
 _on_cpu = functools.partial(collecting, device="cpu")
 # How it is timed, the work, the env, and the steps in a round.
 ROWS: dict[str, tuple[Any, ...]] = {
-    "CartPole": (in_this_process, stepping, CARTPOLE, 1000),
-    "HalfCheetah": (in_this_process, stepping, CHEETAH, 1000),
-    "CartPole under three transforms": (in_this_process, stepping, lambda: transformed(CARTPOLE), 300),
-    "HalfCheetah under three transforms": (in_this_process, stepping, lambda: transformed(CHEETAH), 300),
-    "A SerialEnv of 64 HalfCheetahs": (in_this_process, stepping, lambda: envs.SerialEnv(64, CHEETAH), 10),
+    "CartPole": (stock_and_plugin, stepping, CARTPOLE, 1000),
+    "HalfCheetah": (stock_and_plugin, stepping, CHEETAH, 1000),
+    "CartPole under three transforms": (stock_and_plugin, stepping, lambda: transformed(CARTPOLE), 300),
+    "HalfCheetah under three transforms": (stock_and_plugin, stepping, lambda: transformed(CHEETAH), 300),
+    "A SerialEnv of 64 HalfCheetahs": (stock_and_plugin, stepping, lambda: envs.SerialEnv(64, CHEETAH), 10),
     "A ParallelEnv of 2 HalfCheetahs": (in_workers, stepping, lambda: envs.ParallelEnv(2, CHEETAH), 100),
-    "Pong under the usual transforms": (in_this_process, stepping, atari, 30),
-    "torchrl's PendulumEnv": (in_this_process, stepping, envs.PendulumEnv, 200),
-    "A Collector, three transforms": (in_this_process, collecting, lambda: transformed(CHEETAH), 200),
-    "A Collector as in ppo_mujoco": (in_this_process, _on_cpu, as_in_ppo, 200),
-    "A Collector as in sac": (in_this_process, _on_cpu, as_in_sac, 200),
+    "Pong under the usual transforms": (stock_and_plugin, stepping, atari, 30),
+    "torchrl's PendulumEnv": (stock_and_plugin, stepping, envs.PendulumEnv, 200),
+    "A Collector, three transforms": (stock_and_plugin, collecting, lambda: transformed(CHEETAH), 200),
+    "A Collector as in ppo_mujoco": (stock_and_plugin, _on_cpu, as_in_ppo, 200),
+    "A Collector as in sac": (stock_and_plugin, _on_cpu, as_in_sac, 200),
 }
 
 if __name__ == "__main__":
