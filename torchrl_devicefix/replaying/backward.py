@@ -164,8 +164,8 @@ class Stretch:
     ) -> Callable[..., Any]:
         """The pass as a function, if that gives the same bits."""
         given = list(found_in((grads, saved), Tensor))
-        recorder, writer = Recorder(given), Writer()
-        with recorder.listening(to_calls=False):
+        recorder, writer = Recorder(given, hears_calls=False), Writer()
+        with recorder.listening():
             found = replaced(run(), Tensor, recorder.value_of)
         if recorder.refusal or not all(map(_only_computes, recorder.steps)):
             return _unrecorded

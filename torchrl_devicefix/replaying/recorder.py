@@ -50,7 +50,8 @@ _READING = frozenset(
 class Recorder:
     """It never changes what the call does. Once ``refusal`` is set, it only gets out of the way."""
 
-    def __init__(self, outside: list[Tensor]) -> None:
+    def __init__(self, outside: list[Tensor], hears_calls: bool = True) -> None:
+        self._hears_calls = hears_calls  # a backward pass has only operators
         self.steps: list[Step] = []
         self.refusal: str | None = None
         self.is_deaf = False
@@ -64,8 +65,8 @@ class Recorder:
         self._modes_below = torch._C._len_torch_function_stack()
 
     @contextlib.contextmanager
-    def listening(self, to_calls: bool = True) -> Iterator[None]:
-        self._entered = [mode.__enter__() for mode in (self._operators, self._calls)[: 1 + to_calls]]
+    def listening(self) -> Iterator[None]:
+        self._entered = [mode.__enter__() for mode in (self._operators, self._calls)[: 1 + self._hears_calls]]
         try:
             yield
         finally:
@@ -197,7 +198,7 @@ class Recorder:
         return Step(function, args, kwargs, grad_mode=torch.is_grad_enabled() if tracked else None)
 
     def _argument(self, tensor: Tensor) -> Value:
-        value = self.used(tensor)
+        value = self.used(tensor) if self._hears_calls else self.value_of(tensor)
         if value.tensor is tensor and tensor._cdata in self._trainable and not tensor.requires_grad:
             # The call has frozen it for a while. A replay leaves the flag alone, which other threads may read.
             frozen = Value(OUTSIDE, value.layout, is_alias=True)
