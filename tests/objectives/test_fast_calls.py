@@ -57,6 +57,7 @@ def test_equal_shapes_are_not_broadcast():
     assert "broadcast_shapes" not in functions_run_by(lambda: ppo._check_advantage_broadcast(column, column))
 
 
+@pytest.mark.skipif(inspect.isbuiltin(torch.autograd.Function.apply), reason="this torch does without the fix")
 @pytest.mark.fixes("modules.fast_tanh")
 def test_squashing_inspects_no_signature():
     distribution = TanhNormal(torch.zeros(2), torch.ones(2))
