@@ -5,12 +5,12 @@ from __future__ import annotations
 import contextlib
 import copy
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from torchrl_devicefix.envs.dm_control.batch.pool import Pool
+from torchrl_devicefix.envs.dm_control.batch.pool import SuitePool
 from torchrl_devicefix.envs.dm_control.fast.stepper import raised_flags
 from torchrl_devicefix.envs.dm_control.layers import is_pixel_wrapper
 from torchrl_devicefix.envs.dm_control.tasks import review
@@ -21,6 +21,7 @@ from torchrl_devicefix.swap.steering import shadowed
 Observation = dict[str, np.ndarray]
 FLAG_KEYS = ("done", "terminated", "truncated")
 _DONE, _TRUNCATED = 0, 2
+_SUBSTEPS_TO_REST = 200
 
 
 class Outcome(NamedTuple):
@@ -31,14 +32,12 @@ class Outcome(NamedTuple):
     flags: np.ndarray  # a row for each of FLAG_KEYS
 
 
-class _RehearsalOver(Exception):
-    pass
-
-
 class Episodes:
     """Takes over ``simulator``, a suite environment that may be under a pixel wrapper, as the bench of all."""
 
-    def __init__(self, simulator: Any, streams: Sequence[np.random.RandomState], threads: int | None) -> None:
+    def __init__(
+        self, simulator: Any, streams: Sequence[np.random.RandomState], threads: int | None, first: int
+    ) -> None:
         size = len(streams)
         self._specs = {key: (spec.shape, spec.dtype) for key, spec in simulator.observation_spec().items()}
         self._pixels, self._render_kwargs = None, {}
@@ -47,7 +46,7 @@ class Episodes:
             simulator = simulator._env
         self._bench = simulator
         self._kinds: tuple[Any, ...] = type(simulator), type(simulator.physics), type(simulator.task)
-        self.pool = Pool(simulator.physics, size, threads)
+        self.pool = SuitePool(simulator.physics, size, threads, first)
         self.settings = {name: value for name, value in vars(simulator.task).items() if name != "_random"}
         self.tasks = [copy.copy(simulator.task) for _ in range(size)]
         for task, stream in zip(self.tasks, streams, strict=True):
@@ -59,8 +58,12 @@ class Episodes:
         # As in a SerialEnv, a partial reset shows the other simulations as they last began.
         self.starts = self._blank(np.float64)
 
-    def seed(self, seeds: Iterable[int]) -> None:
-        streams = [np.random.RandomState(seed) for seed in seeds]
+    @property
+    def parts(self) -> list[Episodes]:
+        """As a ``Mixture`` has them."""
+        return [self]
+
+    def seed(self, streams: Sequence[np.random.RandomState]) -> None:
         for task, stream in zip(self.tasks, streams, strict=True):
             task._random = stream
         self._begin(self.everyone)  # as a single env's set_seed does
@@ -93,14 +96,17 @@ class Episodes:
             self.frames_left = self._bench._step_limit - int(self.step_counts.max())
         return outcome
 
-    def step_midway(self, actions: np.ndarray, frames: int) -> tuple[Observation, np.ndarray] | None:
-        """The usual step, in which all take part and no episode ends, or ``None`` if this one is not like that.
+    def is_midway(self, frames: int) -> bool:
+        """Whether ``step_midway`` can take the next step."""
+        return frames < self.frames_left and self._pixels is None and self._formulas() is not None
+
+    def step_midway(self, actions: np.ndarray, frames: int) -> tuple[Observation, np.ndarray]:
+        """The usual step, in which all take part and no episode ends.
 
         Returns the observation, with a column for each simulation and good until the next call, and the rewards.
         """
-        if frames >= self.frames_left or self._pixels is not None or (formulas := self._formulas()) is None:
-            return None
         pool, task = self.pool, self.tasks[0]
+        formulas = pool.running.formulas
         reward: Any = None
         pool.running.ctrl[...] = actions
         for _ in range(frames):
@@ -122,42 +128,35 @@ class Episodes:
     def _begin(self, chosen: np.ndarray) -> dict[int, Observation]:
         self.frames_left = 0
         begun, indices = {}, np.flatnonzero(chosen).tolist()
+        is_cheetah = review.settling_gate(*self._kinds).holds() and self.pool.physics.legacy_step
+        formulas = self._formulas() if is_cheetah and indices else None
         try:
-            at_rest = len(indices) > 1 and self._bring_to_rest(indices)
+            if formulas is not None:
+                return self._drop_cheetahs(indices, formulas)
             for index in indices:
-                arrive = {"step": lambda nstep, index=index: self.pool.load(index)} if at_rest else {}
-                with self._on_bench(index), shadowed(self.pool.physics, **arrive):
+                with self._on_bench(index):
                     begun[index] = _copied(self._bench.reset().observation)
         finally:
             self.pool.settle(chosen)
         return begun
 
-    def _bring_to_rest(self, indices: list[int]) -> bool:
-        """Run on the threads the 200 substeps in a cheetah's reset, which cost a fifth as much as its episode.
-
-        Each reset is rehearsed up to those. The real one draws the same numbers, and then finds the substeps done.
-        """
-        physics, kinds = self.pool.physics, self._kinds
-        if self.pool.running.batch.nthread == 1 or not physics.legacy_step:
-            return False
-        if not (review.settling_gate(*kinds).holds() and review.step_gate(*kinds).holds()):
-            return False
-        step, substeps = physics.step, 0
-
-        def interrupt(nstep: int) -> None:
-            nonlocal substeps
-            step(1)  # it starts from the frames of the pose before, which the pool would renew
-            substeps = nstep - 1
-            raise _RehearsalOver
-
-        streams = [(self.tasks[index].random, self.tasks[index].random.get_state()) for index in indices]
+    def _drop_cheetahs(self, indices: list[int], formulas: Formulas) -> dict[int, Observation]:
+        """A cheetah's reset draws a pose and lets it come to rest, which takes a fifth as long as its episode."""
+        pool, mujoco = self.pool, sys.modules["mujoco"]
+        model, data, is_limited = pool.model, pool.data, pool.model.jnt_limited == 1
         for index in indices:
-            with self._on_bench(index), shadowed(physics, step=interrupt), contextlib.suppress(_RehearsalOver):
-                self._bench.reset()
-        for stream, state in streams:
-            stream.set_state(state)
-        self.pool.step(np.array(indices), substeps)
-        return True
+            pool.load_model(index)
+            mujoco.mj_resetData(model, data)
+            mujoco.mj_forward(model, data)
+            data.qpos[is_limited] = self.tasks[index].random.uniform(*model.jnt_range[is_limited].T)
+            pool.physics.step()  # it starts from the frames of the pose before, which the threads would renew
+            pool.store_state(index)
+            self.tasks[index]._timeout_progress = 0
+        self.step_counts[indices], self.finished[indices] = 0, False
+        pool.step(np.array(indices), _SUBSTEPS_TO_REST - 1)
+        pool.running.batch.bind("time")[indices] = 0
+        rows = self._observe(formulas, np.float64)
+        return {index: {key: own[index] for key, own in rows.items()} for index in indices}
 
     def _formulas(self) -> Formulas | None:
         """Those for the next step, with the pool set up for them, or for dm_control's own code."""
@@ -218,7 +217,7 @@ class Episodes:
         try:
             yield
         except sys.modules["dm_control.rl.control"].PhysicsError as error:
-            raise type(error)(f"{error}, in env {index}") from error
+            raise type(error)(f"{error}, in env {self.pool.first + index}") from error
         finally:
             self.pool.store(index)
             self.step_counts[index], self.finished[index] = bench._step_count, bench._reset_next_step
