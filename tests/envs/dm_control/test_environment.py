@@ -72,7 +72,8 @@ def test_a_late_import_with_several_gpus_and_no_dm_control():
             import torchrl_devicefix
         assert not caught, caught[0]
         assert os.environ["EGL_DEVICE_ID"] == "0"
-        assert {fix.state for fix in torchrl_devicefix.status() if fix.name.startswith("dm_control.")} == {"active"}
+        states = {fix.name: fix.state for fix in torchrl_devicefix.status() if fix.name.startswith("dm_control.")}
+        assert states.pop("dm_control.cameras") == "waiting" and set(states.values()) == {"active"}
     """
     run_code(script, EGL_DEVICE_ID="0")
 
