@@ -12,7 +12,7 @@ import torchrl_devicefix
 from tests.data.builders import KINDS
 from tests.envs.gym.helpers import collector
 from tests.evaluation.toys import forking
-from tests.released import later_runs, runs
+from tests.released import later_runs, pickled_batches, runs
 
 since_0_2 = pytest.mark.parametrize("stored", ["0.2.0"], indirect=True)
 
@@ -109,6 +109,35 @@ def test_a_pickled_env(stored, name):
     for _ in range(2):
         assert_goes_on(stored, f"pickle_of_{name}", runs.plain(runs.play(env, 9)))
         env.set_simulation_state(state)
+
+
+@pytest.fixture(scope="module")
+def batches():
+    pytest.importorskip("mujoco.batch")
+    return pickled_batches.read(Path(__file__).with_name("0.2.0"))
+
+
+@pytest.mark.parametrize("name", pickled_batches.BATCHES)
+def test_a_pickled_batch(batches, name):
+    (data, expected), (dumps, loads) = batches[name], pickled_batches.BATCHES[name][-1]
+    env, following = loads(data)
+    stored_again = loads(dumps((env, following)))
+    for results in (pickled_batches.go_on(env, following), pickled_batches.go_on(*stored_again)):
+        for step, theirs in zip(results, map(dict, expected), strict=True):
+            if "pixels" in theirs:  # another renderer may draw an edge differently
+                assert (step.pop("pixels").float() - theirs.pop("pixels")).abs().mean() < 2
+            torch.testing.assert_close(step, theirs, rtol=1e-4, atol=1e-5)
+
+
+def test_a_pickled_batch_has_todays_methods(batches):
+    env, following = pickled_batches.torch_loads(batches["midway"][0])
+    assert env.num_threads == 2
+    assert len(set(env.get_model("geom_pos", "target")[:, 0])) == 3
+    env.set_model({("body_mass", "hand"): [1.0, 2.0, 3.0]})
+    state, expected = env.get_simulation_state(), pickled_batches.go_on(env, following.clone())
+    (other := pickled_batches.BATCHES["midway"][0]()).set_simulation_state(state)
+    assert other.get_model("body_mass", "hand").tolist() == [1, 2, 3]
+    torch.testing.assert_close(pickled_batches.go_on(other, following), expected, rtol=0, atol=0)
 
 
 @since_0_2

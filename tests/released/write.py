@@ -14,7 +14,7 @@ import torch
 from tests.data.builders import KINDS
 from tests.envs.gym.helpers import collector, seeded
 from tests.evaluation.toys import forking
-from tests.released import later_runs, runs
+from tests.released import later_runs, pickled_batches, runs
 
 
 def write(folder):
@@ -75,6 +75,7 @@ def write_later_runs(folder):
             torch.save(evaluator.state_dict(), folder / f"evaluator_{name}.pt")
             expected[f"evaluator_{name}"] = later_runs.returns(evaluator)
             evaluator.shutdown()
+    pickled_batches.write(folder)
     (folder / "buffers").mkdir()
     for name in KINDS:
         expected[f"buffer_{name}"] = later_runs.samples(name, later_runs.save_buffer(name, folder / "buffers"))

@@ -17,7 +17,7 @@ from torchrl.envs.utils import check_env_specs
 
 from torchrl_devicefix.devices.backends import CPU
 from torchrl_devicefix.devices.packing import upload_packed
-from torchrl_devicefix.envs.dm_control.batch import saving
+from torchrl_devicefix.envs.dm_control.batch import pickling, saving
 from torchrl_devicefix.envs.dm_control.batch.episodes import FLAG_KEYS, Episodes
 from torchrl_devicefix.envs.dm_control.batch.mixture import TASK_KEY, Mixture
 from torchrl_devicefix.envs.dm_control.batch.pool import SuitePool
@@ -85,6 +85,17 @@ class BatchedDMControlEnv(BatchPhysics, EnvBase):
             setattr(self, name, spec.to(single.device or CPU))
         self._has_stepped = False
         self.is_closed = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return pickling.packed(super().__getstate__())
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(pickling.unpacked(state))
+
+    def __copy__(self) -> BatchedDMControlEnv:
+        clone = object.__new__(type(self))
+        vars(clone).update(vars(self))
+        return clone
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(env={self.env_name}, task={self._tasks}, batch_size={self.batch_size})"

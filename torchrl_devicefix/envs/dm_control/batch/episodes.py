@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -57,6 +57,38 @@ class Episodes:
         self.everyone = np.ones(size, bool)
         # As in a SerialEnv, a partial reset shows the other simulations as they last began.
         self.starts = self._blank(np.float64)
+
+    @classmethod
+    def from_record(cls, record: Mapping[str, Any]) -> Episodes:
+        """Takes over the objects and arrays of what ``record`` has returned."""
+        bench, tasks = record["bench"], record["tasks"]
+        bench.physics.legacy_step = record["legacy_step"]  # a copy of the physics forgets it
+        self = cls(bench, [task.random for task in tasks], record["threads"], record["first"])
+        self._specs, self._pixels, self._render_kwargs = record["specs"], record["pixels"], record["render_kwargs"]
+        self.settings, self.tasks = record["settings"], tasks
+        self.tasks_are_alike = all(self.settings.keys().isdisjoint(self.written_attributes(task)) for task in tasks)
+        self.step_counts, self.finished, self.starts = record["step_counts"], record["finished"], record["starts"]
+        self.pool.take_rows(record)
+        self.pool.set_up = record["model_set_up"]
+        return self
+
+    def record(self) -> dict[str, Any]:
+        """All that a pickle holds. Nothing is copied."""
+        return {
+            **self.pool.record(),
+            "first": self.pool.first,
+            "model_set_up": self.pool.set_up,
+            "bench": self._bench,
+            "legacy_step": self.pool.physics.legacy_step,
+            "specs": self._specs,
+            "pixels": self._pixels,
+            "render_kwargs": self._render_kwargs,
+            "settings": self.settings,
+            "tasks": self.tasks,
+            "step_counts": self.step_counts,
+            "finished": self.finished,
+            "starts": self.starts,
+        }
 
     @property
     def parts(self) -> list[Episodes]:

@@ -36,13 +36,6 @@ class SuitePool(Pool):
         # Without legacy_step, dm_control observes the frames and sensors from before the last substep.
         self._stage = self._velocity_stage if physics.legacy_step else _NO_STAGE
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "model": None, "data": None}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, model=state["physics"].model.ptr, data=state["physics"].data.ptr)
-        self.physics.legacy_step = self._stage == self._velocity_stage  # a copy of the physics forgets it
-
     def step(self, ids: np.ndarray | None, substeps: int) -> None:
         running = self.running
         running.update_models()

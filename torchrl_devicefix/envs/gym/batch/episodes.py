@@ -25,11 +25,10 @@ _FLOATS = (np.float32, np.float64)
 class Episodes:
     """An env whose episode has ended answers its next step with a reset, as in Gymnasium's ``NEXT_STEP`` mode."""
 
-    def __init__(self, env: Any, size: int, threads: int | None) -> None:
-        self.members = Members(env, size, threads)
-        self.pool = self.members.pool
-        self.has_ended, self.turn = np.zeros(size, bool), Turns()
-        self._env_id, self._action_shape = env.unwrapped.spec.id, (size, self.pool.model.nu)
+    def __init__(self, members: Members, env_id: str) -> None:
+        self.members, self.pool, self.env_id = members, members.pool, env_id
+        self.has_ended, self.turn = np.zeros(self.pool.size, bool), Turns()
+        self._action_shape = (self.pool.size, self.pool.model.nu)
 
     def has_formulas(self, actions: Any) -> bool:
         """Whether ``step_together`` can take these."""
@@ -163,7 +162,7 @@ class Episodes:
     def _formulas(self) -> Formulas:
         running = self.pool.running
         if running.formulas is None:
-            running.formulas = FORMULAS[self._env_id](self.pool, self.members.core(0))
+            running.formulas = FORMULAS[self.env_id](self.pool, self.members.core(0))
         return running.formulas
 
 

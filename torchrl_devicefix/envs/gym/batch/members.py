@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -29,32 +29,43 @@ class Members:
         are_alike: Whether all are threaded and have the same plain settings, so that formulas serve them.
     """
 
-    def __init__(self, env: Any, size: int, threads: int | None) -> None:
-        """Takes over ``env``, whose model and data become the bench."""
-        core = env.unwrapped
-        self.pool = GymPool(core.model, core.data, size, threads)
-        self._stacks = [_cloned(list(named_layers(env).values())) for _ in range(size)]
+    def __init__(self, pool: GymPool, stacks: list[list[Any]], setting_names: list[str]) -> None:
+        self.pool, self._stacks, self._setting_names, size = pool, stacks, setting_names, pool.size
         self.elapsed, self.limits = np.zeros(size, np.int64), np.zeros(size, np.int64)
         self.has_begun, self.is_threaded = np.zeros(size, bool), np.zeros(size, bool)
-        self._setting_names = [name for name in vars(core) if name[0] == "_" and name not in _NOT_SETTINGS]
         self._tried: dict[int, Any] = {}  # the models that could not be adopted
         self._settings: list[Any] = [None] * size
         for index in range(size):
             self._take_note(index)
 
-    def __getstate__(self) -> dict[str, Any]:
-        """Gymnasium would pickle an env as the arguments of its constructor."""
-        stacks = [[(type(layer), self._own_attributes(layer)) for layer in stack] for stack in self._stacks]
-        return {**vars(self), "_stacks": stacks}
+    @classmethod
+    def like(cls, env: Any, size: int, threads: int | None) -> Members:
+        """Takes over ``env``, whose model and data become the bench."""
+        core = env.unwrapped
+        stacks = [_cloned(list(named_layers(env).values())) for _ in range(size)]
+        names = [name for name in vars(core) if name[0] == "_" and name not in _NOT_SETTINGS]
+        return cls(GymPool(core.model, core.data, size, threads), stacks, names)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _stacks=[])
-        for saved in state["_stacks"]:
-            stack = _stacked(saved)
-            vars(core := stack[-1]).setdefault("model", self.pool.model)
-            vars(core).setdefault("data", self.pool.data)
+    @classmethod
+    def from_record(cls, record: Mapping[str, Any]) -> Members:
+        """Takes over the objects and arrays of what ``record`` has returned."""
+        import mujoco
+
+        stacks = [_stacked(saved) for saved in record["layers"]]
+        pool = GymPool(record["bench"], mujoco.MjData(record["bench"]), len(stacks), record["threads"])
+        pool.take_rows(record)
+        for *_, core in stacks:
+            vars(core).setdefault("model", pool.model)
+            vars(core).setdefault("data", pool.data)
             vars(core.mujoco_renderer).update(model=core.model, data=core.data)
-            self._stacks.append(stack)
+        return cls(pool, stacks, record["setting_names"])
+
+    def record(self) -> dict[str, Any]:
+        """For a pickle. Gymnasium would pickle an env as the arguments of its constructor."""
+        for index in range(self.pool.size):
+            self._show_counts(index)
+        layers = [[(type(layer), self._own_attributes(layer)) for layer in stack] for stack in self._stacks]
+        return {**self.pool.record(), "layers": layers, "setting_names": self._setting_names}
 
     def layers(self, index: int) -> list[Any]:
         """The outermost first."""

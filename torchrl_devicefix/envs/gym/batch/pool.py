@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -31,18 +32,16 @@ class GymPool(Pool):
         self._fields: dict[str, np.ndarray] = {}
         self._ended: Any = None  # the batch that a fork has left, which still has the data
 
-    def __getstate__(self) -> dict[str, Any]:
+    def record(self) -> dict[str, Any]:
         each = []
         for index in range(self.size):
             self.load(index)
             each.append(mujoco_data.read_data(self.model, self.data))
-        return {**super().__getstate__(), "data": each, "_held": {}, "_fields": {}, "_ended": None}
+        return {**super().record(), "bench": self.model, "data": each}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        import mujoco
-
-        vars(self).update(state, data=mujoco.MjData(state["model"]))
-        for index, saved in enumerate(state["data"]):
+    def take_rows(self, record: Mapping[str, Any]) -> None:
+        super().take_rows(record)
+        for index, saved in enumerate(record["data"]):
             self.load_model(index)
             mujoco_data.write_data(self.model, self.data, saved)
             self._hold(index)

@@ -19,9 +19,6 @@ class RenderThread:
         self._executor: ThreadPoolExecutor | None = None
         self._process = os.getpid()
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return RenderThread, ()
-
     def run(self, renderer: Any, function: Callable[[], _R]) -> _R:
         """Call the function with the renderer's context current, if it has one yet."""
         if self._executor is None or self._process != os.getpid():

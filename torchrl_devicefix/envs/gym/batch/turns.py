@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-from typing import Any
 
 
 class Turns:
@@ -11,9 +10,6 @@ class Turns:
 
     def __init__(self) -> None:
         self._lock, self._depth = threading.RLock(), 0
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Turns, ()
 
     def __enter__(self) -> bool:
         """Whether this thread is within a call already, as a signal's handler may be."""

@@ -15,14 +15,17 @@ from gymnasium.vector.async_vector_env import AsyncState, AsyncVectorEnv
 from gymnasium.vector.utils import batch_space, create_empty_array
 
 from torchrl_devicefix.envs.gym.batch.episodes import Episodes
+from torchrl_devicefix.envs.gym.batch.members import Members
 from torchrl_devicefix.envs.gym.batch.pool import GymPool
 from torchrl_devicefix.envs.gym.batch.rendering import RenderThread
 from torchrl_devicefix.envs.gym.batch.saving import Simulations
 from torchrl_devicefix.envs.gym.batch.turns import Turns
 from torchrl_devicefix.envs.stepping.batch.physics import BatchPhysics
+from torchrl_devicefix.state import envelope
 from torchrl_devicefix.workers.gym_layers import seed_of
 
 _NOT_FOR_CALL = ("reset", "step", "close", "_setattr", "_check_spaces")
+_NOT_PICKLED = ("parent_pipes", "_episodes", "_simulations", "_rendering")
 
 
 class ThreadedVectorEnv(BatchPhysics, AsyncVectorEnv):
@@ -42,12 +45,12 @@ class ThreadedVectorEnv(BatchPhysics, AsyncVectorEnv):
         self.context = self.worker = self.max_concurrency = None
         self.observation_mode, self.autoreset_mode = "same", AutoresetMode.NEXT_STEP
         self.metadata, self.render_mode = {**env.metadata, "autoreset_mode": self.autoreset_mode}, env.render_mode
-        self._episodes = Episodes(env, self.num_envs, threads)
+        self._episodes = Episodes(Members.like(env, self.num_envs, threads), env.unwrapped.spec.id)
         self.single_action_space, self.single_observation_space = env.action_space, env.observation_space
         self.action_space = batch_space(env.action_space, self.num_envs)
         self.observation_space = batch_space(env.observation_space, self.num_envs)
         self.observations = create_empty_array(env.observation_space, self.num_envs, np.zeros)
-        self.processes, self._rendering, self._draw = [], RenderThread(), None
+        self.processes, self._draw = [], None
         self._actions: np.ndarray | None = None
         self._requests: dict[int, tuple[str, Any]] = {}
         self._answers: dict[int, Any] = {}
@@ -55,11 +58,19 @@ class ThreadedVectorEnv(BatchPhysics, AsyncVectorEnv):
         self._state = AsyncState.DEFAULT
 
     def __getstate__(self) -> dict[str, Any]:
+        """Gymnasium's own objects and plain values, under a format version, and no class of ours."""
         self._assert_is_running()
-        return {name: value for name, value in vars(self).items() if name not in ("parent_pipes", "_simulations")}
+        episodes = self._episodes
+        with episodes.turn:
+            envs = {**episodes.members.record(), "id": episodes.env_id, "has_ended": episodes.has_ended}
+        own = {name: value for name, value in vars(self).items() if name not in _NOT_PICKLED}
+        return {**own, envelope.KEY: envelope.stamp(envs=envs)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        envs = envelope.checked(state.get(envelope.KEY), "env", "envs")
+        vars(self).update({name: value for name, value in state.items() if name != envelope.KEY})
+        self._episodes = Episodes(Members.from_record(envs), envs["id"])
+        self._episodes.has_ended = envs["has_ended"]
         for core in map(self._episodes.members.core, range(self.num_envs)):
             if seed_of(core) is None and core._np_random_seed != -1:  # as for one env, a copy must not replay it
                 core._np_random = core._np_random_seed = None
@@ -97,7 +108,7 @@ class ThreadedVectorEnv(BatchPhysics, AsyncVectorEnv):
 
     def _connect(self) -> None:
         self.parent_pipes: list[Any] = [_Pipe(weakref.proxy(self), index) for index in range(self.num_envs)]
-        self._simulations = Simulations(self._episodes)
+        self._simulations, self._rendering = Simulations(self._episodes), RenderThread()
 
     def _pools(self) -> list[GymPool]:
         self._assert_is_running()

@@ -13,7 +13,7 @@ import importlib.util
 import numbers
 import os
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from operator import attrgetter
 from typing import Any
 
@@ -26,7 +26,7 @@ _VOLUMES = "bvh_aabb"  # its rows hold the bodies' volumes, and not the meshes' 
 
 
 class Pool:
-    """Starts its threads when they are first needed, and again after ``stop``, a copy or a fork.
+    """Starts its threads when they are first needed, and again after ``stop`` or a fork.
 
     Attributes:
         baseline: Each model field in which simulations may differ, as it was built.
@@ -52,8 +52,14 @@ class Pool:
         self.keeps_data = True  # or only the states, and one MjData for each thread, which stays in the cache
         self._running: Running | None = None
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_running": None}
+    def record(self) -> dict[str, Any]:
+        """Its part of a pickle of the batch."""
+        return {"threads": self.threads, "state": self.state, "built_model": self.baseline, "model": self.varied}
+
+    def take_rows(self, record: Mapping[str, Any]) -> None:
+        """Go on from a ``record``. The pool must be new, and its bench a copy of the recorded one."""
+        self.baseline = {name: record["built_model"].get(name, value) for name, value in self.baseline.items()}
+        self.state, self.varied = record["state"], record["model"]
 
     @property
     def running(self) -> Running:
