@@ -17,6 +17,7 @@ from torchrl.envs.transforms import VecGymEnvTransform
 
 from torchrl_devicefix.envs.gym.batch import endings  # noqa: F401 - a part of the fix
 from torchrl_devicefix.envs.gym.batch.making import FIX
+from torchrl_devicefix.envs.gym.batch.restarts import is_numeric
 from torchrl_devicefix.envs.gym.batch.step import Plan, plan_for, stepped
 from torchrl_devicefix.envs.stepping import transitions
 from torchrl_devicefix.envs.stepping.stepper import HOST, NUMPY_DTYPES
@@ -59,7 +60,7 @@ class _Loop(TransformedEnv):
         root = transitions.next_root(self._cache["_step_mdp"], tensordict)
         if saved is None:
             return tensordict, root
-        if ended == len(done) or not _is_numeric(root):
+        if ended == len(done) or not is_numeric(root):
             return tensordict, self.maybe_reset(root)
         return tensordict, _restarted(root, saved, done)
 
@@ -85,14 +86,6 @@ def _plan(env: Any, transform: Any, base: Any, tensordict: Any) -> Plan | None:
     if action.dtype not in NUMPY_DTYPES or not (_TRANSFORM.holds(transform) and _BASE.holds(base)):
         return None
     return plan_for(base)
-
-
-def _is_numeric(value: Any) -> bool:
-    """Whether NumPy can stand in for torch on all of it."""
-    if type(value) is TensorDict:
-        return not value._has_names() and all(map(_is_numeric, value._tensordict.values()))
-    is_array = type(value) is torch.Tensor and value.dtype in NUMPY_DTYPES and value.is_cpu
-    return is_array and not value.requires_grad and value.is_contiguous()
 
 
 def _restarted(root: Any, saved: dict[str, Any], done: np.ndarray) -> TensorDict:
