@@ -94,7 +94,7 @@ class BatchedDMControlEnv(BatchPhysics, EnvBase):
 
     def __copy__(self) -> BatchedDMControlEnv:
         clone = object.__new__(type(self))
-        vars(clone).update(vars(self))
+        clone.__dict__.update(vars(self))
         return clone
 
     def __repr__(self) -> str:

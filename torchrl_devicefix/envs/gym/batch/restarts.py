@@ -98,7 +98,7 @@ def _is_partial(mask: Any, done: Any) -> bool:
     if not (is_numeric(mask) and is_numeric(done) and mask.dtype is torch.bool and mask.shape == (len(mask), 1)):
         return False
     rows = mask.numpy()
-    return rows.tobytes() == done.numpy().tobytes() and 0 < np.count_nonzero(rows) < len(rows)
+    return rows.tobytes() == done.numpy().tobytes() and 0 < int(np.count_nonzero(rows)) < len(rows)
 
 
 def _is_flat(saved: Any, like: TensorDict) -> bool:
