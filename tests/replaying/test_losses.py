@@ -192,7 +192,7 @@ def test_a_call_that_keeps_changing_stops_being_recorded():
             run.loss(run.batch())
     history = calls.history_of(run.loss, "__call__")
     assert history.attempts == 4 and history.patience > 700
-    assert "keeps changing" in history.reason
+    assert "keeps changing, in steps" in history.reason
 
 
 def test_recordings_are_bounded(eager):

@@ -142,6 +142,47 @@ def test_an_attribute_of_a_tensor_is_guarded():
     assert min(compare(lambda net, x: x * getattr(net.bias, "gain", 1.0), change)) >= 3
 
 
+SETTINGS = types.ModuleType("settings")
+
+
+def _with_attribute(_, x):
+    return x * _with_attribute.factor
+
+
+# A network's own weights serve as the tensors that change.
+READINGS = {
+    "getattr of a module": lambda _, x: x * getattr(SETTINGS, "FACTOR".lower(), 1.0),
+    "attribute of a function": _with_attribute,
+    "tensors in a list": lambda net, x: x * torch.tensor([1.0, net.factor]),
+    "indices of a split": lambda net, x: x * x.tensor_split(net.indices, -1)[0].shape[-1],
+}
+
+
+@pytest.mark.parametrize("kind", READINGS)
+def test_indirect_readings_are_followed(kind):
+    def log():
+        SETTINGS.factor = _with_attribute.factor = 1.0
+        run = Run("DQN", net=network(READINGS[kind]))
+        vars(run.layer).update(factor=torch.tensor(1.0), indices=torch.tensor([1]))
+        run.update(7)
+        SETTINGS.factor = _with_attribute.factor = 2.0
+        run.layer.factor.fill_(2), run.layer.indices.fill_(2)
+        run.update(3)
+        return run.log, replays(run.loss)
+
+    ours, count = log()
+    with stock_torchrl():
+        assert ours == log()[0] and count >= 4
+
+
+def test_a_variable_with_the_name_of_a_method_does_not_matter(monkeypatch):
+    run = Run("DQN", net=network(lambda _, x: x - x.mean()))
+    for step in range(6):
+        monkeypatch.setitem(globals(), "mean", step)
+        run.update()
+    assert replays(run.loss) == 3
+
+
 def test_a_closure_is_guarded():
     scale = 1.0
 
@@ -182,6 +223,7 @@ IMPURE = {
     "draws from NumPy": lambda _, x: x + np.random.rand(),
     "goes through NumPy": lambda _, x: x + torch.from_numpy(x.detach().numpy().copy()),
     "applies a function unseen": lambda _, x: next(map(super(torch.autograd.Function, Reversed).apply, [x])),
+    "looks into its globals": lambda _, x: x * globals()["SCALE"],
     "reads a number": lambda _, x: x * x.mean().item(),
     "weighs l1_loss": lambda _, x: functional.l1_loss(x, x.detach() + 1, reduction="none", weight=x.detach()),
 }

@@ -155,8 +155,9 @@ def _record(
     history.attempts += 1
     history.recordings = [own for own in history.recordings if own is not first]
     if first is None:
-        if history.patience > LEAST_PATIENCE * 4**2 and not history.reason:
-            _decline(fix, history, f"{label} keeps changing: its inputs' shapes or keys, or an attribute")
+        if history.patience > LEAST_PATIENCE * 4 and history.recordings and not history.recordings[0].is_confirmed:
+            names = history.recordings[0].footprint.changed_names()[:3]
+            _decline(fix, history, f"{label} keeps changing, in {', '.join(names) or 'its input or its settings'}")
         history.misses, history.patience = 0, min(history.patience * 4, MOST_PATIENCE)
     try:
         footprint = Footprint(owner)
@@ -175,7 +176,7 @@ def _record(
         if recorder.refusal:
             raise NotReplayableError(recorder.refusal)
         if not footprint.seal() or not layouts(*arguments.tensors):
-            raise NotReplayableError("changes an attribute or a global")
+            raise NotReplayableError(f"changes {', '.join(footprint.changed_names()[:3]) or 'an object'} as it runs")
         program = Program(recorder, arguments, outcome, result, footprint)
         if first is not None and first.program.text != program.text:
             raise NotReplayableError("does something else each time, such as branching on its data")

@@ -8,6 +8,7 @@ from __future__ import annotations
 import builtins
 import collections
 import contextvars
+import dis
 import enum
 import functools
 import gc
@@ -51,7 +52,14 @@ _UNCHANGING = (
 )
 # Attributes that no call reads. The last is our count of annealing steps.
 _UNREAD = frozenset(
-    {"__slotnames__", "__annotations__", "_abc_impl", "_non_persistent_buffers_set", "_annealed_steps"}
+    {
+        "__slotnames__",
+        "__annotations__",
+        "__warningregistry__",
+        "_abc_impl",
+        "_non_persistent_buffers_set",
+        "_annealed_steps",
+    }
     | {f"_{load}state_dict_{when}hooks" for load in ("", "load_") for when in ("", "pre_", "post_")}
     | {"_forward_hooks_with_kwargs", "_forward_hooks_always_called", "_forward_pre_hooks_with_kwargs"}
 )
@@ -143,19 +151,21 @@ class Footprint:
         """Take in what this code names, before it runs. For a user's code, also all that those objects hold."""
         if is_pythons(namespace.get("__name__", "")):
             return
-        self._names.update(code.co_names)
+        attributes = own = code.co_names
         if trusted:
             self._has_users_code = True
-            self._walk([sys.modules[name] for name in code.co_names if name in sys.modules], True)  # it may import them
-        spaces, visited = [namespace, vars(builtins)], set()
-        for space in spaces:
-            for value in self._look_up(space, code.co_names):
-                if not isinstance(value, types.ModuleType):
-                    self._walk([value], trusted=True) if trusted else self._add_library_global(value)
-                elif id(value) not in visited:
+            self._walk([sys.modules[name] for name in own if name in sys.modules], True)  # it may import them
+            attributes += tuple(part for part in code.co_consts if isinstance(part, str))
+            # A script's variables change all the time, and may have the name of a tensor's method.
+            own = tuple(step.argval for step in dis.get_instructions(code) if step.opname.endswith("_GLOBAL"))
+        self._names.update(attributes)
+        spaces, visited = [(namespace, own), (vars(builtins), own)], set()
+        for space, names in spaces:
+            for value in self._look_up(space, names):
+                self._walk([value], trusted=True) if trusted else self._add_library_global(value)
+                if isinstance(value, types.ModuleType) and id(value) not in visited:
                     visited.add(id(value))
-                    spaces.append(vars(value))
-                    self._walk([value] * trusted, trusted)
+                    spaces.append((vars(value), attributes))
 
     def add_type_of(self, obj: Any) -> None:
         self._add_class(obj if isinstance(obj, type) else type(obj))
@@ -189,6 +199,11 @@ class Footprint:
             if read() != value:
                 return False
         return self._layouts(*self.tensors)
+
+    def changed_names(self) -> list[str]:
+        changed = [entries for entries in self._watched if not entries.holds()]
+        pairs = [(own.seen, own.current() if own.whole else own.source) for own in changed]
+        return [str(key) for seen, now in pairs for key in seen if not _is_same(seen[key], now.get(key, _ABSENT))]
 
     def _entries_hold(self) -> bool:
         """A dict that has been written to may hold what it did, as after ``to_module``."""
@@ -225,6 +240,8 @@ class Footprint:
             return ()
         if isinstance(obj, types.ModuleType):
             self._modules.append(obj)
+            if not is_library(obj.__name__):
+                self._add_whole(vars(obj), _UNREAD)  # the name of a setting may be computed
             return ()
         if kind in (tuple, frozenset, torch.Size):
             return obj
@@ -251,8 +268,9 @@ class Footprint:
             return function.__closure__ or ()
         if not trusted and not is_declared(function.__code__):
             raise undeclared("holds the function", module, function.__qualname__)
+        attributes = vars(function)
         self._add_container(function)  # its code and defaults can be replaced
-        return [function.__closure__, function.__defaults__, function.__kwdefaults__]
+        return [attributes, function.__closure__, function.__defaults__, function.__kwdefaults__]
 
     def _instance_parts(self, obj: Any, trusted: bool) -> Iterable[Any]:
         kind = type(obj)

@@ -22,7 +22,7 @@ from torchrl_devicefix.replaying.tuning import tuned
 from torchrl_devicefix.replaying.writing import BINDINGS, Writer
 
 # A node frees what it has saved all at once, and larger calls spend their time on arithmetic.
-MOST_SAVED_BYTES = 32 << 20
+MOST_BYTES = 16 << 20
 # Reviewed: their derivatives do not branch on data, and take the same arithmetic while they are recorded.
 _DIFFERENTIATED = frozenset(
     """addmm mm bmm convolution t transpose view _unsafe_view expand unsqueeze squeeze permute select slice split alias
@@ -68,10 +68,10 @@ def body(writer: Writer, recorded: list[Step], outputs: list[Value], use: Use) -
     memories = [id(value.memory) for value in outputs]
     if id(OUTSIDE) in memories or len(set(memories)) < len(memories):
         raise NotReplayableError("returns views")
-    stretches = _stretches(needed(list(_differentiated(steps)), set(outputs)), outputs, use)
-    saved = {id(value.memory): value for stretch in stretches for value in stretch.saved}
-    if sum(value.layout.bytes for value in saved.values()) > MOST_SAVED_BYTES:
+    graph = needed(list(_differentiated(steps)), set(outputs))
+    if sum(value.layout.bytes for step in graph for value in step.makes if not value.is_alias) > MOST_BYTES:
         raise NotReplayableError("is large")
+    stretches = _stretches(graph, outputs, use)
     lowered = list(_lowered(steps))
     made = {value: step for step in lowered for value in step.makes}
     use.weights = [own.tensor for stretch in stretches for own in stretch.inputs if own.tensor is not None]

@@ -20,7 +20,7 @@ _REVIEWED = (
     *(f"torchrl.{name}" for name in ("_utils", "objectives", "modules", "data.tensor_specs", "data.utils")),
     *(f"torchrl.envs.{name}" for name in ("common", "utils", "model_based")),
     *(f"torch.nn.{name}" for name in ("modules", "functional", "parameter", "_reduction", "utils.parametrize")),
-    *(f"torch.nn.utils.{name}" for name in ("parametrizations", "rnn")),
+    *(f"torch.nn.utils.{name}" for name in ("parametrizations", "stateless", "_named_member_accessor")),
     *(f"torch.autograd.{name}" for name in ("function", "grad_mode", "profiler")),
     *(f"torch.utils.{name}" for name in ("_contextlib", "_pytree", "_device", "_python_dispatch", "hooks", "weak")),
     *(f"torch.{name}" for name in ("distributions", "functional", "overrides", "compiler", "_tensor", "_functorch")),

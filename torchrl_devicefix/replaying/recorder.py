@@ -215,6 +215,9 @@ class Recorder:
         step.operators = [operator for own in inner for operator in own.operators]
         step.draws = [source for own in inner for source in own.draws]
         step.has_open_shape = any(own.has_open_shape or own.answer is not NO_ANSWER for own in inner)
+        # tensor_split, for one, reads its indices with no operator.
+        unread = set(step.reads).difference(*(own.reads for own in inner))
+        step.has_open_shape |= bool(inner) and any(own.layout.dtype is torch.int64 for own in unread)
         made = {value for own in inner for value in own.makes}
         written = {id(value.memory) for own in inner for value in own.written}
         for tensor, value in zip(given, step.reads, strict=True):

@@ -50,7 +50,9 @@ def is_view(step: Step) -> bool:
     """``.data`` is none, since it has a version counter of its own."""
     if not step.reads or not step.makes or not _is_total(step) or step.function.__name__ == "__get__":
         return False
-    return not step.autograd_function and all(own.is_view or own._opname == "_unsafe_view" for own in step.operators)
+    if step.autograd_function or not all(value.is_alias for value in step.makes):
+        return False
+    return all(own.is_view or own._opname == "_unsafe_view" for own in step.operators)
 
 
 def _is_total(step: Step) -> bool:

@@ -38,7 +38,7 @@ _FACTS |= {
 }
 _NATIVE = frozenset({"builtins", "math", "cmath", "itertools", "collections", "_collections", "_operator"})
 _NATIVE |= {"types", "_abc", "_functools", "_weakref", "_thread", "_contextvars", "torch", "tensordict", "optree"}
-_NATIVE_EXCEPTED = frozenset({"print", "input", "open", "exec", "eval", "breakpoint", "run_backward"})
+_NATIVE_EXCEPTED = frozenset({"print", "input", "open", "exec", "eval", "globals", "breakpoint", "run_backward"})
 _ALSO_NATIVE = frozenset(
     {"sys._getframe", "sys.exc_info", "sys.intern", "sys.getrecursionlimit", "sys.getprofile", "sys.setprofile"}
 )
