@@ -27,6 +27,7 @@ from tests.stock import stock_torchrl
 from torchrl_devicefix.replaying import calls
 
 pytestmark = pytest.mark.filterwarnings("ignore")
+UNCOMPILED_INIT = nn.Module.__init__  # torch.compile in an earlier test patches it for good
 # They warn at each call, time themselves, differentiate, or assign to `.data`.
 NOT_REPLAYED = {"DistillationLoss", "SFTLoss", "DreamerV3Loss", "DreamerActorLoss", "GAILLoss", "KLPENPPOLoss"}
 
@@ -102,7 +103,8 @@ def trained(name):
 
 
 @pytest.mark.parametrize("name", sorted(zoo.BUILDERS.keys() - NOT_REPLAYED))
-def test_the_zoo(name, eager):
+def test_the_zoo(name, eager, monkeypatch):
+    monkeypatch.setattr(nn.Module, "__init__", UNCOMPILED_INIT)
     for kind in (zoo.Net, zoo.Centred, zoo.LocAndScale, zoo.LanguageModel):
         torchrl_devicefix.declare_pure(kind)
     ours, loss = trained(name)

@@ -15,7 +15,7 @@ from torchrl_devicefix.swap import Fix, Upstream, fix, fix_function
 FIX = Fix(
     "buffers.segment_trees",
     "Prioritized replay buffers cannot be built on any torch but the one that torchrl was compiled for.",
-    not_needed="data.extension:is_loaded",
+    not_needed="swap.needs:compiled_trees",
     remedy="They work, and draw the same samples.",
 )
 

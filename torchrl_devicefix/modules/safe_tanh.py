@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from typing import Any
 
 import torch
@@ -17,14 +16,9 @@ FIX = Fix(
     "modules.fast_tanh",
     "Each squashing by a TanhNormal inspects a Python signature, which takes longer than the arithmetic.",
     remedy="The same autograd functions are applied directly.",
-    not_needed="modules.safe_tanh:applies_natively",
+    not_needed="swap.needs:native_apply",
 )
 StandIn(FIX, continuous.SafeTanhTransform, wraps=("_call", "_inverse"))
-
-
-def applies_natively() -> str | None:
-    is_native = inspect.isbuiltin(torch.autograd.Function.apply)
-    return "this torch applies autograd functions in C++, with no shorter way" if is_native else None
 
 
 class AppliedDirectly(continuous.SafeTanhTransform):

@@ -21,7 +21,7 @@ FIX = Fix(
     "losses.fast_swap",
     "Putting parameters into a network and taking them out again walks through it three times.",
     remedy="It takes one walk.",
-    not_needed="objectives.plain:older_tensordict",
+    not_needed="swap.needs:older_tensordict",
 )
 StandIn(FIX, TensorDict, "_to_module")
 _WALK = convert._Conversion._to_module

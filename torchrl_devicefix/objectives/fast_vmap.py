@@ -23,7 +23,7 @@ FIX = Fix(
     "losses.fast_vmap",
     "Much of an ensemble's call on a small batch goes to taking its arguments apart and putting them together.",
     remedy="They enter and leave vmap directly.",
-    not_needed="objectives.plain:older_tensordict",
+    not_needed="swap.needs:older_tensordict",
 )
 _BATCHING = StandIn(FIX, TensorDict, "_add_batch_dim", "_maybe_remove_batch_dim")
 

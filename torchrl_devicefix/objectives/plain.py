@@ -2,21 +2,12 @@
 
 from __future__ import annotations
 
-import re
 from typing import Any
 
-import tensordict
 import torch
 from tensordict import TensorDict
 
 NO_BATCH = torch.Size()
-_OLDEST_REVIEWED = (0, 15, 7)
-
-
-def older_tensordict() -> str | None:
-    if tuple(map(int, re.findall(r"\d+", tensordict.__version__)[:3])) < _OLDEST_REVIEWED:
-        return f"it speeds up code that tensordict has from {'.'.join(map(str, _OLDEST_REVIEWED))} on"
-    return None
 
 
 def assembled(entries: dict[str, Any], shape: torch.Size, device: torch.device | None = None) -> Any:
