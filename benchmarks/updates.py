@@ -29,7 +29,8 @@ def repeated(make: Callable[[], Work], times: int) -> Callable[[], Work]:
 
 
 def row(name: str, cells: tuple[int, ...], batch: int) -> str:
-    times, plugin = 4 if cells[0] == 256 else 20, contextlib.nullcontext
+    # Long rounds, since the first calls after `stock` has ended review torchrl's code again.
+    times, plugin = 10 if cells[0] == 256 else 100, contextlib.nullcontext
     own, users = (
         repeated(lambda net=net: learners.with_torchrl(name, cells, batch, net), times)
         for net in (learners.mlp, learners.UsersNet)
