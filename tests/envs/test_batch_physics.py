@@ -5,6 +5,7 @@ import functools
 import pickle
 import warnings
 
+import cloudpickle
 import gymnasium
 import mujoco
 import numpy as np
@@ -232,6 +233,37 @@ def test_a_load_keeps_what_was_set_before_the_first_step_and_says_so(make):
     assert other.get_model("opt.gravity")[:, 2].tolist() == [-1] * 3
     assert np.array_equal(other.get_model("geom_friction"), friction)
     assert np.array_equal(other.get_model("body_mass"), env.get_model("body_mass"))
+
+
+def gravity(random, model, most=10):
+    return {"opt.gravity": [0, 0, -random.uniform(1, most)]}
+
+
+def gravity_up_to(most):
+    return lambda random, model: gravity(random, model, most)
+
+
+@each_batch
+@pytest.mark.filterwarnings("error::torchrl_devicefix.ResumeWarning")
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        (masses, gravity),
+        (functools.partial(gravity, most=5), functools.partial(gravity, most=20)),
+        (gravity_up_to(5), gravity_up_to(20)),
+    ],
+)
+def test_a_load_warns_of_another_function_for_redrawing(make, first, second):
+    env, other = make(), make()
+    for draw in (first, second):
+        env.redraw_model(draw)
+        drive(env, 2)
+    other.redraw_model(first)
+    with pytest.raises(ResumeWarning, match="redraw_model"):
+        other.set_simulation_state(state := stored(env.get_simulation_state()))
+    other.redraw_model(cloudpickle.loads(cloudpickle.dumps(second)))
+    other.set_simulation_state(state)
+    assert_same(other.reset(), env.reset())
 
 
 def test_an_env_with_a_model_of_its_own_says_so():

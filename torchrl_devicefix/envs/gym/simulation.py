@@ -87,8 +87,8 @@ class GymSimulation(Simulation):
     def capture(self) -> Record:
         workers = self._workers.capture() if self._workers else []
         record = super().capture() | {"workers": workers, "autoreset": vector_workers.read_autoreset()}
-        if self._redraws():
-            record["redraws"] = True
+        if draw := self._redraws():
+            record["redraws"] = draw
         if self.keeper is _keeper_in_worker:  # the process has no other use for them
             record["process_streams"] = streams.read_process_streams()
         record["cameras"] = {name: camera.lookat.copy() for name, camera in self._cameras().items()}
@@ -106,7 +106,7 @@ class GymSimulation(Simulation):
                     gym_layers.skip_first_step_check(named_layers(root.get()))
                 gym_layers.skip_first_step_check(self._layers)
                 vector_workers.write_autoreset(saved["autoreset"])
-                differences += [REDRAW] if saved.get("redraws", False) != self._redraws() else []
+                differences += [REDRAW] if saved.get("redraws", "") != self._redraws() else []
             if self._workers and saved["workers"]:
                 on_failure(self._restore_workers, self._workers.capture(), True, True)
                 differences += self._restore_workers(saved["workers"], with_episode, with_streams)
@@ -118,8 +118,8 @@ class GymSimulation(Simulation):
         arguments = [(own, with_episode and not own["obstacle"], with_streams) for own in records]
         return [place for places in self._workers.restore(arguments) for place in places]
 
-    def _redraws(self) -> bool:
-        return is_threaded(self._core) and self._core._draw is not None
+    def _redraws(self) -> str:
+        return self._core._describe_draw() if is_threaded(self._core) else ""
 
     def _cameras(self) -> dict[str, Any]:
         """Gymnasium aims one at wherever the bodies are in its first frame, unless it was told where to look."""

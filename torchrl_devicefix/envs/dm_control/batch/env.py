@@ -132,7 +132,7 @@ class BatchedDMControlEnv(BatchPhysics, EnvBase):
 
     def get_simulation_state(self) -> dict[str, Any]:
         """Save the physics, the random streams and the step counts, as a dict of plain values."""
-        return saving.save(self._episodes.parts, self._description, self._draw is not None)
+        return saving.save(self._episodes.parts, self._description, self._describe_draw())
 
     def set_simulation_state(self, state: Mapping[str, Any]) -> None:
         """Go on from where ``get_simulation_state`` was called, on this env or another of the same task and size.
@@ -140,7 +140,7 @@ class BatchedDMControlEnv(BatchPhysics, EnvBase):
         Raises:
             ValueError: The state is damaged, or of another task, size or format. The env is then as it was.
         """
-        saving.restore(self._episodes.parts, self._description, self._draw is not None, state)
+        saving.restore(self._episodes.parts, self._description, self._describe_draw(), state)
 
     def close(self, *, raise_if_closed: bool = True) -> None:
         """End the threads. A later step or reset starts them again."""

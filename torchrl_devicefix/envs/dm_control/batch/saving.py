@@ -18,7 +18,7 @@ from torchrl_devicefix.state.transaction import on_failure, transaction
 _PAINTED = "mat_rgba"  # by visualize_reward, at every step
 
 
-def save(parts: Sequence[Episodes], name: str, redraws: bool) -> dict[str, Any]:
+def save(parts: Sequence[Episodes], name: str, redraws: str) -> dict[str, Any]:
     try:
         first, *others = map(_read, parts)
         return envelope.seal({"task": {"name": name}, **first, "other_tasks": others, "redraws": redraws})
@@ -26,13 +26,13 @@ def save(parts: Sequence[Episodes], name: str, redraws: bool) -> dict[str, Any]:
         raise NotImplementedError(f"The simulation cannot be saved, because {error}.") from error
 
 
-def restore(parts: Sequence[Episodes], name: str, redraws: bool, state: Any) -> None:
+def restore(parts: Sequence[Episodes], name: str, redraws: str, state: Any) -> None:
     saved = envelope.unseal_simulation(state)
     try:
         if (theirs := saved.get("task", saved.get("layers", {})).get("name", "another kind of env")) != name:
             raise ValueError(f"it was saved with {theirs}, and this env has {name}")
         with transaction():
-            differences = [resume_warning.REDRAW] if saved.get("redraws", False) != redraws else []
+            differences = [resume_warning.REDRAW] if saved.get("redraws", "") != redraws else []
             for episodes, own in zip(parts, (saved, *saved.get("other_tasks", ())), strict=True):
                 on_failure(_write, episodes, copy.deepcopy(_read(episodes)))
                 differences += _write(episodes, own)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from operator import attrgetter
 from typing import Any
@@ -13,6 +14,7 @@ import torch
 from torchrl_devicefix.envs.stepping.batch import fields
 from torchrl_devicefix.envs.stepping.batch.fields import Key, Place
 from torchrl_devicefix.envs.stepping.batch.pool import Pool
+from torchrl_devicefix.simulation.digests import TooLargeError, checksum_of
 from torchrl_devicefix.simulation.streams import guard_stream
 from torchrl_devicefix.state.transaction import outside_any_transaction, transaction
 
@@ -89,6 +91,18 @@ class BatchPhysics:
         if draw is not None and not callable(draw):
             raise TypeError(f"redraw_model takes a function of a random stream and a model, or None, but got {draw!r}.")
         vars(self)["_draw"] = draw  # a module would otherwise become a part of the env
+
+    def _describe_draw(self) -> str:
+        """By which a load tells another function, as anywhere in a set-up: its name, and what it holds."""
+        if (named := self._draw) is None:
+            return ""
+        while isinstance(named, functools.partial):
+            named = named.func
+        name = getattr(named, "__name__", type(named).__name__)
+        try:
+            return f"{name} {checksum_of(self._draw)}"
+        except TooLargeError:
+            return name
 
     def _pools(self) -> Sequence[Pool]:
         raise NotImplementedError
