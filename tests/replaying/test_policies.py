@@ -80,14 +80,19 @@ def test_on_the_device(accelerator):
     assert replays(policy) >= 25
 
 
-def test_a_rollout_follows_the_exploration_type_and_keeps_gradients(eager):
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"auto_cast_to_device": True}, {"break_when_any_done": False}, {"callback": lambda env, step: None}],
+    ids=lambda options: next(iter(options), "defaults"),
+)
+def test_a_rollout_follows_the_exploration_type_and_keeps_gradients(eager, options):
     def log():
         torch.manual_seed(0)
         (env := envs.GymEnv("Pendulum-v1")).set_seed(0)
         policy, seen = stochastic(env), []
         for kind in (envs.ExplorationType.RANDOM, envs.ExplorationType.DETERMINISTIC) * 2:
             with envs.set_exploration_type(kind):
-                steps = env.rollout(8, policy)
+                steps = env.rollout(8, policy, **options)
             steps["action_log_prob"].sum().backward()
             seen += map(bits, (steps["action"], *(weight.grad for weight in policy.parameters())))
         return seen, replays(policy)

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, cast
 
+import torch
 from tensordict.nn import TensorDictModuleBase
+from torchrl.envs import EnvBase
 
 from torchrl_devicefix.replaying import calls
-from torchrl_devicefix.swap import Fix, fix_function
+from torchrl_devicefix.swap import Fix, Upstream, fix_function
 from torchrl_devicefix.swap.overrides import overrides_of
 
 FIX = Fix(
@@ -25,3 +28,14 @@ def act(policy: Any, data: Any) -> Any:
     if _SWITCH.live and isinstance(policy, TensorDictModuleBase):
         return calls.call(FIX, policy, "__call__", policy, (data,), {})
     return policy(data)
+
+
+def _with_replayed_policy(env: Any, upstream: Upstream, **options: Any) -> Any:
+    """For torchrl's own loops, which run wherever the fast step has none."""
+    if not torch.compiler.is_compiling():
+        options["policy"] = functools.partial(act, options["policy"])
+    return upstream(**options)
+
+
+for _loop in ("_rollout_stop_early", "_rollout_nonstop"):
+    fix_function(FIX, _loop, cast(Any, EnvBase))(_with_replayed_policy)
