@@ -159,6 +159,7 @@ WRONG = [
     ({"body_mas": 1}, KeyError, "'body_mas'.*Did you mean 'body_mass'"),
     ({"gravity": [0, 0, 0]}, KeyError, "Did you mean 'opt.gravity'"),
     ({"qpos": 0}, KeyError, "a field of the data"),
+    ({"tendon_stiffness": 0}, KeyError, "is empty, because the model has no object"),
     ({("body_mass", "toso"): 1}, KeyError, "no part named 'toso'.*Did you mean 'torso'"),
     ({("body_mass", "floor"): 1}, KeyError, "no part named 'floor'"),
     ({("body_mass", 1): 1}, TypeError, "a field and a name"),

@@ -32,6 +32,7 @@ import torchrl_devicefix
 from tests.envs.dm_control.helpers import assert_same
 from tests.envs.gym.batches import assert_equal, drive, in_processes, on_both, threaded
 from tests.evaluation.toys import forking
+from tests.processes import run_code
 from torchrl_devicefix.diagnostics import count_transfers
 from torchrl_devicefix.envs.gym.batch import loop
 from torchrl_devicefix.envs.gym.batch.review import FORMULAS
@@ -261,6 +262,22 @@ def test_it_renders_each_env_and_leaves_the_scripts_own_context_current():
         assert_equal(list(env.render()), expected)
     env.close()
     assert_equal(singles[1].render(), expected[1])
+
+
+def test_an_env_that_has_rendered_and_is_dropped_ends_its_thread():
+    """In a process of its own, since the fault is a hang."""
+    run_code("""
+        import faulthandler, gc, threading, torchrl_devicefix
+        from torchrl.envs import GymEnv
+        faulthandler.dump_traceback_later(120, exit=True)
+        for _ in range(2):
+            env = GymEnv("Hopper-v5", num_envs=2, render_mode="rgb_array", width=32, height=32)
+            env.reset(), env.render()
+            assert "rendering" in [thread.name for thread in threading.enumerate()]
+            del env
+            gc.collect()
+            assert "rendering" not in [thread.name for thread in threading.enumerate()]
+    """)
 
 
 @pytest.mark.parametrize(

@@ -91,7 +91,8 @@ def test_a_save_waits_for_a_step_on_another_thread_and_is_refused_within_one():
     drive(env, 1, tensordict)
     savers[0].join()
     env.set_model({"opt.gravity": [0, 0, -7]})
-    env.set_simulation_state(states[0])
+    with pytest.warns(ResumeWarning, match="redraw_model"):  # its lists have grown since the save
+        env.set_simulation_state(states[0])
     assert env.get_model("opt.gravity")[:, 2].tolist() == [-2, -9.81]
     assert env.get_attr("_elapsed_steps") == (0, 2)
 

@@ -101,10 +101,8 @@ class ThreadedVectorEnv(BatchPhysics, AsyncVectorEnv):
         return step if self.copy else (self.observations, *step[1:])
 
     def close_extras(self, timeout: float | None = None, terminate: bool = False) -> None:
-        members = self._episodes.members
         self._episodes.pool.close()
-        with contextlib.suppress(RuntimeError):  # no thread takes work while the interpreter shuts down
-            self._rendering.close([members.core(index).mujoco_renderer for index in range(self.num_envs)])
+        self._rendering.close()
 
     def _connect(self) -> None:
         self.parent_pipes: list[Any] = [_Pipe(weakref.proxy(self), index) for index in range(self.num_envs)]

@@ -42,11 +42,13 @@ class Place(NamedTuple):
 
 
 def in_model(pool: Pool, key: Key) -> Place:
-    from mujoco.batch import DATA_FIELDS
+    from mujoco.batch import DATA_FIELDS, MODEL_FIELDS
 
     if (place := pool.places.get(("model", _checked(key)))) is None:
         field = key if isinstance(key, str) else key[0]
         if field not in pool.baseline:
+            if field in MODEL_FIELDS:
+                raise KeyError(f"{field!r} is empty, because the model has no object of that kind.")
             advice = "It is a field of the data." if field in DATA_FIELDS else _hint(field, pool.baseline)
             raise KeyError(f"The model has no field {field!r} in which the envs can differ. {advice}".strip())
         place = pool.places["model", key] = _find(pool.model, pool.model, key, model_field(pool.model, field))
