@@ -4,6 +4,7 @@ import copy
 import itertools
 import math
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,9 +16,19 @@ from torchrl import data, modules, objectives
 from torchrl.envs import ExplorationType
 
 OBS, ACT, ROWS, GAMMA, TAU, LR = 17, 6, 2048, 0.99, 0.005, 3e-4
+EPSILON = 0.1
 SIZES = {"SAC": ((256, 256), 256), "TD3": ((256, 256), 256), "PPO": ((64, 64), 64), "DQN": ((120, 84), 128)}
 TINY = ((8, 8), 8)
 Update = Callable[[], object]
+
+
+class Learner(NamedTuple):
+    """``memory`` is what the updates sample: a replay buffer, or a list of tensors with ``ROWS`` rows."""
+
+    update: Update
+    memory: Any
+    actor: Any
+    critic: Any
 
 
 def transitions(name: str) -> TensorDict:
@@ -67,11 +78,16 @@ def tanh_actor(net: nn.Module, **options: object) -> nn.Module:
 
 
 def with_torchrl(name: str, cells: tuple, batch: int, mlp: Callable[..., nn.Module] = mlp) -> Update:
+    learner = torchrl_learner(name, cells, batch, mlp)
+    learner.memory.extend(transitions(name))
+    return learner.update
+
+
+def torchrl_learner(name: str, cells: tuple, batch: int, mlp: Callable[..., nn.Module] = mlp) -> Learner:
     torch.manual_seed(0)
     sampler = data.SamplerWithoutReplacement() if name == "PPO" else data.RandomSampler()
     storage = data.LazyTensorStorage(ROWS if name == "PPO" else 4 * ROWS)
     buffer = data.TensorDictReplayBuffer(storage=storage, sampler=sampler, batch_size=batch)
-    buffer.extend(transitions(name))
     critic, targets = modules.ValueOperator(mlp(OBS + ACT, 1, cells), ["action", "observation"]), None
     if name == "SAC":
         actor = tanh_actor(nn.Sequential(mlp(OBS, 2 * ACT, cells), NormalParamExtractor(scale_lb=0.1)))
@@ -86,7 +102,8 @@ def with_torchrl(name: str, cells: tuple, batch: int, mlp: Callable[..., nn.Modu
         options = {"entropy_coeff": 0.0, "critic_coeff": 0.25, "loss_critic_type": "l2", "normalize_advantage": True}
         loss = objectives.ClipPPOLoss(actor, critic, **options)
     else:
-        loss = objectives.DQNLoss(modules.QValueActor(mlp(4, 2, cells), spec=data.OneHot(2)), loss_function="l2")
+        actor = modules.QValueActor(mlp(4, 2, cells), spec=data.OneHot(2))
+        loss = objectives.DQNLoss(actor, loss_function="l2")
         targets = objectives.HardUpdate(loss, value_network_update_interval=50)
     if name != "PPO":
         loss.make_value_estimator(gamma=GAMMA)
@@ -112,7 +129,7 @@ def with_torchrl(name: str, cells: tuple, batch: int, mlp: Callable[..., nn.Modu
             if targets:
                 targets.step()
 
-    return update
+    return Learner(update, buffer, actor, critic)
 
 
 def descend(total: Tensor, adam: torch.optim.Optimizer) -> None:
@@ -130,8 +147,8 @@ def tanh_log_prob(before_tanh: Tensor, loc: Tensor, scale: Tensor) -> Tensor:
     return (normal - 2 * (math.log(2) - before_tanh - F.softplus(-2 * before_tanh))).sum(-1, keepdim=True)
 
 
-def with_plain_torch(name: str, cells: tuple, batch: int) -> Update:
-    """In the manner of CleanRL."""
+def plain_learner(name: str, cells: tuple, batch: int) -> Learner:
+    """In the manner of CleanRL. Its actor explores, and PPO's also gives the log-probability."""
     torch.manual_seed(0)
     rows, turns = transitions(name), itertools.count(1)
     after = [("next", key) for key in ("observation", "reward", "terminated")]
@@ -209,7 +226,18 @@ def with_plain_torch(name: str, cells: tuple, batch: int) -> Update:
         index = torch.randint(ROWS, (batch,))
         learn(*(column.index_select(0, index) for column in columns))
 
-    return update
+    def draw(observation: Tensor) -> tuple[Tensor, Tensor]:
+        loc, scale = actor(observation), extra.exp()
+        drawn = loc + scale * torch.randn_like(loc)
+        return drawn.tanh().clamp(-0.999999, 0.999999), tanh_log_prob(drawn, loc, scale)
+
+    explore = {
+        "SAC": lambda seen: act(seen)[0],
+        "TD3": lambda seen: (actor(seen).tanh() + 0.1 * torch.randn(ACT)).clamp(-1, 1),
+        "PPO": draw,
+        "DQN": lambda seen: torch.randint(2, ()) if np.random.random() < EPSILON else actor(seen).argmax(),
+    }[name]
+    return Learner(update, columns, explore, critics)
 
 
 def with_sb3(name: str, cells: tuple, batch: int, updates: int) -> Update:

@@ -38,7 +38,7 @@ def row(name: str, cells: tuple[int, ...], batch: int) -> str:
     contenders = {
         "stock": (stock, own),
         "plugin": (plugin, own),
-        "plain": (stock, repeated(lambda: learners.with_plain_torch(name, cells, batch), times)),
+        "plain": (stock, repeated(lambda: learners.plain_learner(name, cells, batch).update, times)),
         "stock, users'": (stock, users),
         "plugin, users'": (plugin, users),
     }
