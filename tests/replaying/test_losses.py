@@ -138,6 +138,21 @@ def test_estimators(kind):
     assert count >= 4
 
 
+def test_a_loop_over_a_long_trajectory_is_given_up_early(eager):
+    def advantages():
+        torch.manual_seed(0)
+        estimator = GAE(gamma=0.9, lmbda=0.9, value_network=(value := modules.ValueOperator(mlp(OBS, 1))))
+        batch = batch_of(value, 600).exclude("advantage", "value_target")
+        with torch.no_grad():
+            return [bits(estimator(batch.clone())["advantage"]) for _ in range(4)], estimator
+
+    ours, estimator = advantages()
+    assert not calls.history_of(estimator, "__call__").recordings
+    assert "long loop" in next(row.detail for row in torchrl_devicefix.status() if row.name == "replaying.estimators")
+    with stock_torchrl():
+        assert ours == advantages()[0]
+
+
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_recordings_go_with_their_loss(algorithm, eager):
     run = Run(algorithm)

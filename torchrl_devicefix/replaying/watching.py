@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import dataclasses
 import functools
@@ -22,6 +23,8 @@ from torchrl_devicefix.replaying.recorder import Recorder
 from torchrl_devicefix.swap.catalogue import PACKAGE
 
 _SIMULATOR = f"{PACKAGE}.testing.simulator"
+# A replay makes each torch call of a loop too, so it would never win back the recording of a long one.
+MOST_CALLS_OF_A_FUNCTION = 1000
 
 # Questions about the machine, whatever code answers them.
 _FACTS = frozenset({"is_available", "is_initialized", "is_built", "device_count", "is_current_stream_capturing"})
@@ -62,6 +65,7 @@ class Watcher:
         self._endings: dict[types.FrameType, Callable[[Any], None]] = {}
         self._applying: list[_Application] = []
         self._skipped: types.FrameType | None = None
+        self._torch_calls: collections.Counter[types.FrameType | None] = collections.Counter()
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -77,9 +81,11 @@ class Watcher:
 
     def _notice(self, frame: types.FrameType, event: str, argument: Any) -> None:
         try:
-            if event == "return":
+            if self._recorder.refusal:
+                sys.setprofile(None)
+            elif event == "return":
                 self._leave(frame, argument)
-            elif self._skipped is not None or self._recorder.refusal:
+            elif self._skipped is not None:
                 return
             elif event == "call":
                 self._enter(frame)
@@ -96,6 +102,8 @@ class Watcher:
     def _enter(self, frame: types.FrameType) -> None:
         code, module = frame.f_code, frame.f_globals.get("__name__", "")
         if module.startswith(__package__):
+            if code.co_name == "__torch_function__":
+                self._count_torch_call(frame.f_back)
             return
         if (question := purity.questions.get(code)) is not None:
             self._skipped = frame
@@ -123,6 +131,11 @@ class Watcher:
             if self._applying and self._applying[-1].forward is code:
                 self._enter_forward(frame, self._applying[-1])
 
+    def _count_torch_call(self, caller: Any) -> None:
+        self._torch_calls[caller] += 1
+        if self._torch_calls[caller] > MOST_CALLS_OF_A_FUNCTION:
+            raise NotReplayableError(f"has a long loop in {caller.f_code.co_name}, which a replay would not shorten")
+
     def _note_function(self, event: str, apply: Any) -> None:
         """A ``torch.autograd.Function`` is applied again, for the sake of its backward pass."""
         cls = apply.__self__
@@ -148,6 +161,7 @@ class Watcher:
 
     def _leave(self, frame: types.FrameType, result: Any) -> None:
         self._trusted.discard(frame)
+        self._torch_calls.pop(frame, None)
         if frame is self._skipped:
             self._skipped = None
         if (end := self._endings.pop(frame, None)) is not None:

@@ -80,7 +80,8 @@ class Writer:
             items = "".join(f"{self.text(item)}, " for item in part)
             return f"({items})" if kind is tuple else f"[{items}]"
         if kind is slice:
-            return f"slice{self.text((part.start, part.stop, part.step))}"
+            bounds = part.start, part.stop, part.step
+            return self.refer_to(part) if {*map(type, bounds)} <= {int, type(None)} else f"slice{self.text(bounds)}"
         if isinstance(part, _CONSTANTS):
             return self.refer_to(part)
         raise NotReplayableError(f"passes a {kind.__name__} to torch")
