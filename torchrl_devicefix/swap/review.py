@@ -114,13 +114,18 @@ def _digest(function: Any) -> str:
     lines: list[str] = []
     layer = function
     while layer is not None:
-        # torch and the standard library come in many versions, and their part is not what was reviewed.
-        package = getattr(layer, "__globals__", {}).get("__name__", "").partition(".")[0]
+        # torch, the standard library and tensordict's decorators on torchrl come in many versions, all unreviewed.
+        package = _package_of(layer)
+        is_foreign = package == "torch" or (package == "tensordict" and package != _package_of(inspect.unwrap(layer)))
         if not hasattr(layer, "__code__"):
             lines.append(type(layer).__name__)
-        elif package != "torch" and package not in sys.stdlib_module_names:
+        elif not is_foreign and package not in sys.stdlib_module_names:
             source = linecache.getlines(layer.__code__.co_filename)[layer.__code__.co_firstlineno - 1 :]
             lines += inspect.getblock(source) if source else ["no source"]
         layer = getattr(layer, "__wrapped__", None)
     code = [line.rstrip() for line in lines if line.strip() and not line.lstrip().startswith("#")]
     return hashlib.sha256("\n".join(code).encode()).hexdigest()[:16]
+
+
+def _package_of(function: Any) -> str:
+    return getattr(function, "__globals__", {}).get("__name__", "").partition(".")[0]
