@@ -134,6 +134,19 @@ def update_tensordict(env):
     return sum(leaf.item() for leaf in env.state.values(True, True))
 
 
+def spread_fire(env):
+    for row, column in list(env.fire):
+        env.fire.add((row + env.pick(3), column + env.pick(3)))
+        env.fire.discard((row, column) if len(env.fire) > 9 else None)
+    return sum(place * row for place, (row, _) in enumerate(env.fire))
+
+
+def take_a_cell(env):
+    env.free.remove(cell := list(env.free)[env.pick(len(env.free))])
+    env.free.add(env.pick(10**6))
+    return cell + env.free.pop()
+
+
 BOARD = setting(board=lambda _: np.zeros((5, 2)))
 ROW = setting(row=lambda env: env.board[env.pick(5)])
 EXACT = {
@@ -192,6 +205,9 @@ EXACT = {
         next_day,
     ),
     "objects as keys": (setting(visits=lambda _: collections.Counter()), nothing, count_cell),
+    "the order of a set": (setting(free=lambda _: set(range(0, 700, 7))), nothing, take_a_cell),
+    "the order of a large set": (setting(free=lambda _: set(range(0, 21000, 7))), nothing, take_a_cell),
+    "the order of a new set": (nothing, setting(fire=lambda _: {(0, 0), (5, 5), (9, 1)}), spread_fire),
     "a new defaultdict": (nothing, setting(visits=lambda _: collections.defaultdict(int)), count_cell),
     "an array of objects": (
         nothing,

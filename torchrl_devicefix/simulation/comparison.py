@@ -10,7 +10,7 @@ from typing import Any
 from torchrl_devicefix.simulation import libraries, memory
 from torchrl_devicefix.simulation.digests import Digest, Pass
 from torchrl_devicefix.simulation.kinds import UNWATCHED, Kind
-from torchrl_devicefix.simulation.members import WITH_NAMES
+from torchrl_devicefix.simulation.members import LAYOUT, WITH_NAMES
 from torchrl_devicefix.simulation.nodes import GONE, Node
 from torchrl_devicefix.simulation.set_up import SetUp
 
@@ -56,7 +56,7 @@ def describe(set_up: SetUp, replaced: Replaced, has_sets: bool) -> Description:
         facts: list[tuple[str, Any, Any]] = []
         for key, value in node.members.items():
             is_absent = value is None or getattr(set_up.held_node(value), "kind", None) in UNWATCHED
-            if key not in skipped and not (is_absent and node.kind in WITH_NAMES):
+            if key not in skipped and key is not LAYOUT and not (is_absent and node.kind in WITH_NAMES):
                 key_fact = fact_of(key, len(facts), node, of_library)
                 facts.append((node.label_of(key), key_fact, fact_of(value, key_fact, node, of_library)))
         if issubclass(node.cls, set | frozenset):

@@ -12,14 +12,14 @@ from typing import Any
 
 import numpy as np
 
-from torchrl_devicefix.simulation import libraries, memory
+from torchrl_devicefix.simulation import libraries, memory, set_layout
 from torchrl_devicefix.simulation.kinds import DICT_VIEWS, Kind, kind_of, traits_of
 from torchrl_devicefix.state.classes import is_a
 from torchrl_devicefix.state.transaction import on_failure
 
 Members = dict[Any, Any]
 # Beside the items of a container.
-ATTRIBUTES, FACTORY = "\0attributes", "\0factory"
+ATTRIBUTES, FACTORY, LAYOUT = "\0attributes", "\0factory", "\0layout"
 WITH_NAMES = frozenset((Kind.OBJECT, Kind.DECLARED, Kind.CLASS))
 
 
@@ -99,6 +99,8 @@ def _with_extras(container: Any, items: Members) -> Members:
     if type(container) not in (dict, list, tuple):
         if isinstance(container, defaultdict):
             items[FACTORY] = container.default_factory
+        elif isinstance(container, set):
+            items[LAYOUT] = set_layout.layout_of(container)
         if (
             own := getattr(container, "__dict__", None) if type(container).__dictoffset__ else None
         ) and own is not container:
@@ -165,6 +167,8 @@ def _set_items(container: Any, items: Members) -> None:
     if isinstance(container, dict):
         for key, item in items.items():
             base.__setitem__(container, key, item)
+    elif (layout := items.pop(LAYOUT, None)) is not None:
+        set_layout.lay_out(container, items.values(), layout)
     else:
         (base.extend if isinstance(container, list | deque) else base.update)(container, items.values())
 
