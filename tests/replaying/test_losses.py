@@ -108,7 +108,8 @@ def test_the_zoo(name, eager, monkeypatch):
     for kind in (zoo.Net, zoo.Centred, zoo.LocAndScale, zoo.LanguageModel):
         torchrl_devicefix.declare_pure(kind)
     ours, loss = trained(name)
-    assert replays(loss) >= 3
+    is_compiled = name == "FQLLoss" and torch.__version__ >= "2.14"  # there its flow runs in torch's scan
+    assert replays(loss) == 0 if is_compiled else replays(loss) >= 3
     with without_replaying():  # other fixes change what several of these losses learn
         assert ours == trained(name)[0]
 

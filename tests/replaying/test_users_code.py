@@ -235,6 +235,15 @@ def test_a_declared_class_that_is_seen_not_to_be_pure_runs(kind):
     assert compare(IMPURE[kind]) == (0, 0)
 
 
+def _branch(_, x):
+    return torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))
+
+
+@pytest.mark.parametrize("then", [IMPURE["weighs l1_loss"], _branch], ids=["l1_loss", "torch.cond"])
+def test_code_that_would_notice_a_recording_is_spared_one_that_was_given_up_before(then):
+    assert compare(lambda net, x: then(net, x + 0 * len(x.detach().numpy()))) == (0, 0)
+
+
 class Reversed(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):

@@ -75,10 +75,11 @@ class Recorder:
     def refuse(self, reason: str) -> None:
         self.refusal = self.refusal or reason
 
-    def leave(self) -> None:
-        """Let the rest of the call run unwatched, if no other mode lies on top of ours."""
+    def leave(self) -> bool:
+        """Let the rest of the call run unwatched, if our modes are on top. Returns whether they are gone."""
         if _get_current_function_mode() is self._calls and _get_current_dispatch_mode() is self._operators:
             self._exit()
+        return not self._entered
 
     def _exit(self) -> None:
         while self._entered:

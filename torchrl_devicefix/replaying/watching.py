@@ -81,9 +81,7 @@ class Watcher:
 
     def _notice(self, frame: types.FrameType, event: str, argument: Any) -> None:
         try:
-            if self._recorder.refusal:
-                sys.setprofile(None)
-            elif event == "return":
+            if event == "return":
                 self._leave(frame, argument)
             elif self._skipped is not None:
                 return
@@ -97,7 +95,9 @@ class Watcher:
                     raise NotReplayableError(reason)
         except Exception as error:
             self._recorder.refuse(purity.reason_for(error))
-            self._recorder.leave()
+            # Within a torch call the recorder cannot leave, so the watch for code that would notice it goes on.
+            if self._recorder.leave():
+                sys.setprofile(None)
 
     def _enter(self, frame: types.FrameType) -> None:
         code, module = frame.f_code, frame.f_globals.get("__name__", "")
