@@ -1,5 +1,6 @@
 """Objects whose identity matters: the constants of a module, and the layers that a wrapper swaps."""
 
+import collections
 import dataclasses
 import functools
 
@@ -23,6 +24,8 @@ class Tile:
 FLOOR, EMPTY = Tile(), object()
 KINDS = {"lava": Tile(), "water": Tile()}
 COUNTER = Tile()
+Direction = collections.namedtuple("Direction", "row column")
+UP = Direction(-1, 0)
 
 
 def double(number):
@@ -64,6 +67,7 @@ def prices(_):
 EXACT = {
     "a constant": (nothing, choosing(lambda: (FLOOR, 0)), lambda env: env.chosen[env.t] is FLOOR),
     "one in a table": (nothing, choosing(lambda: [*KINDS.values()]), lambda env: env.chosen[env.t] is KINDS["lava"]),
+    "a named tuple": (nothing, choosing(lambda: (UP, 0)), lambda env: env.chosen[env.t] is UP),
     "a sentinel": (nothing, choosing(lambda: (EMPTY, 0)), lambda env: env.chosen[env.t] is EMPTY),
     "functions": (nothing, choosing(lambda: (double, np.sin)), lambda env: env.chosen[env.t](env.t)),
     "types": (nothing, choosing(lambda: (np.int8, np.float32)), lambda env: env.chosen[env.t](env.t / 3)),

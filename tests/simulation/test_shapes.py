@@ -10,6 +10,7 @@ import io
 import itertools
 import queue
 import random
+import threading
 import warnings
 import zoneinfo
 
@@ -147,6 +148,45 @@ def take_a_cell(env):
     return cell + env.free.pop()
 
 
+class Settings(dict):
+    def __init__(self, **items):
+        super().__init__(**items)
+        self.__dict__ = self
+
+
+class Dice(random.Random):
+    rolls = 0
+
+
+class Router:
+    toll = 0
+
+    @functools.cache  # noqa: B019
+    def cost(self):
+        return self.toll
+
+
+def count(obj, name):
+    setattr(obj, name, getattr(obj, name, 0) + 1)
+    return getattr(obj, name)
+
+
+def heal(env):
+    env.me["health"] += 1
+    return float(env.units["health"] @ [1, 10, 100])
+
+
+def raise_toll(env):
+    Router.cost.cache_clear()
+    env.router.toll += 1
+
+
+def counted_tensor(env):
+    count(tensor := torch.zeros(1), "uses")
+    return tensor
+
+
+UNITS = setting(units=lambda _: np.zeros(3, [("id", "u1"), ("health", "f4")]), me=lambda env: env.units[0])
 BOARD = setting(board=lambda _: np.zeros((5, 2)))
 ROW = setting(row=lambda env: env.board[env.pick(5)])
 EXACT = {
@@ -208,6 +248,37 @@ EXACT = {
     "the order of a set": (setting(free=lambda _: set(range(0, 700, 7))), nothing, take_a_cell),
     "the order of a large set": (setting(free=lambda _: set(range(0, 21000, 7))), nothing, take_a_cell),
     "the order of a new set": (nothing, setting(fire=lambda _: {(0, 0), (5, 5), (9, 1)}), spread_fire),
+    "a frozen set of new objects": (
+        nothing,
+        setting(door=lambda _: Cell(8), room=lambda env: [frozenset([env.door, *map(Cell, range(env.pick(9)))])]),
+        lambda env: sum(Cell(row) in env.room[0] for row in range(9)),
+    ),
+    "keywords of a partial": (
+        nothing,
+        setting(demand=lambda env: functools.partial(env.np_random.normal, loc=100)),
+        lambda env: env.demand(),
+    ),
+    "a record of a new array": (nothing, UNITS, heal),
+    "a record": (UNITS, setting(me=lambda env: env.units[1 + env.pick(2)]), heal),
+    "a dict that is its attributes": (
+        nothing,
+        setting(held=lambda _: Settings()),
+        lambda env: count(env.held, "uses") + env.held["uses"],
+    ),
+    "the attributes of an object": (
+        nothing,
+        setting(held=lambda _: Town([]), fields=lambda env: vars(env.held)),
+        lambda env: count(env.held, "visits") + env.fields["visits"],
+    ),
+    "an attribute of a stream": (setting(dice=lambda _: Dice(0)), nothing, lambda env: count(env.dice, "rolls")),
+    "an attribute of a tensor": (setting(held=lambda _: torch.zeros(1)), nothing, lambda env: count(env.held, "uses")),
+    "an attribute of a new tensor": (nothing, setting(held=counted_tensor), lambda env: count(env.held, "uses")),
+    "an event": (
+        setting(alarm=lambda _: threading.Event()),
+        nothing,
+        lambda env: env.alarm.is_set() if env.t != 1 else env.alarm.set() or 0,
+    ),
+    "a helper's cache": (setting(router=lambda _: Router()), raise_toll, lambda env: env.router.cost()),
     "a new defaultdict": (nothing, setting(visits=lambda _: collections.defaultdict(int)), count_cell),
     "an array of objects": (
         nothing,
@@ -256,6 +327,7 @@ TOLD = {
     "StringIO": (setting(held=lambda _: io.StringIO("1" * 99)), nothing, lambda env: float(env.held.read(1))),
     "function": (nothing, setting(held=lambda env: lambda: env.t), lambda env: env.held()),
     "DataFrame": (nothing, setting(held=lambda env: pd.DataFrame({"x": [env.pick(9)]})), nothing),
+    "recarray": (nothing, setting(held=lambda _: np.rec.array([(1, 2.0)])), nothing),
     "Queue": (setting(held=lambda _: queue.Queue()), nothing, nothing),
     "list_iterator": (nothing, setting(held=lambda _: {"deep": [iter([1])]}), nothing),
     "dict_keyiterator": (

@@ -116,7 +116,7 @@ def _take_back_values(set_up: SetUp, layers: Collection[str] | None) -> None:
 
 def _is_plain(value: Any) -> bool:
     if (kind := kind_of(value)) in (Kind.MAPPING, Kind.SEQUENCE, Kind.FROZEN):
-        return all(map(_is_plain, members(value, kind).values()))
+        return all(own is value or _is_plain(own) for own in members(value, kind).values())
     return kind in (Kind.VALUE, Kind.MEMORY, Kind.VIEW, Kind.TENSOR)
 
 

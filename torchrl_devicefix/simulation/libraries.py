@@ -23,7 +23,7 @@ IGNORED = (
     *("dm_control.mjcf.element.", "dm_control.mjcf.physics.Binding.", "dm_control.mujoco.index."),
     *("gymnasium.envs.registration.", "gym.envs.registration.", "torch.device."),
     *("logging.", "tqdm.", "wandb.", "torch.utils.tensorboard.", "tensorboardX.", "_csv.writer.", "csv.DictWriter."),
-    *("_thread.lock.", "_thread.RLock.", "threading.Event.", "threading.Condition.", "threading.Semaphore."),
+    *("_thread.lock.", "_thread.RLock.", "threading.Condition."),
     *("torchrl.record.loggers.", "torchrl.collectors.", "torchrl.trainers.", "torchrl.data.replay_buffers."),
 )
 # Nothing about them changes.

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from torchrl_devicefix.simulation import memory
+from torchrl_devicefix.simulation import libraries, memory
 from torchrl_devicefix.simulation.kinds import UNWATCHED, Kind, kind_of, undeclared_kind_of
 from torchrl_devicefix.simulation.members import WITH_NAMES, Members, members, set_members, write_members
 from torchrl_devicefix.simulation.nodes import GONE, Node
@@ -49,22 +49,25 @@ class Loader:
         self.replaced: dict[Node, Collection[Any] | None] = {}
 
     def write(self) -> None:
-        writes = list(self._writes())
-        writes += [
+        # A key's hash may depend on its attributes. So parts are filled before their holders, and tables last.
+        blanks = sorted(self._table.blanks[::-1], key=lambda blank: list in map(type, blank[2]))
+        writes: list[Write] = [
             (obj, undeclared_kind_of(obj), self._filling(obj, undeclared_kind_of(obj), length, codes), None)
-            for obj, length, codes in self._table.blanks
+            for obj, length, codes in blanks
         ]
-        # A key's hash may depend on its attributes.
+        writes += self._writes()
         for obj, kind, new, old in sorted(writes, key=lambda write: isinstance(write[0], dict | set)):
             set_members(obj, kind, new(), {}) if old is None else write_members(obj, kind, new(), old)
         self._empty_caches()
 
     def _empty_caches(self) -> None:
         """What an ``lru_cache`` holds followed from the state that is replaced."""
-        for node in self._set_up.nodes.values():
-            for own in vars(node.get()).values() if node.kind is Kind.CLASS else [node.get()]:
-                if node.layer in self._layers and is_a(own, "functools", "_lru_cache_wrapper"):
-                    own.cache_clear()
+        held = [node.get() for node in self._set_up.nodes.values() if node.layer in self._layers]
+        classes = {*map(type, held), *(type(blank[0]) for blank in self._table.blanks)}
+        of_users = {base for cls in classes for base in cls.__mro__ if not libraries.is_library(base)}
+        for own in (*held, *(method for cls in of_users for method in vars(cls).values())):
+            if is_a(own, "functools", "_lru_cache_wrapper"):
+                own.cache_clear()
 
     def write_declared(self) -> None:
         """Last and from the inside out, so that a declaration has the last word."""
@@ -89,7 +92,7 @@ class Loader:
                 self.replaced[node] = None
             if tag in ("gone", "declared"):
                 continue
-            obj = self._table.value(target)
+            obj = self._table.target(target)
             kind = kind_of(obj) if node is None else node.kind
             if tag == "stream" and kind is Kind.STREAM:
                 write_stream(obj, detail) if self._with_streams else None
@@ -126,7 +129,7 @@ class Loader:
         for key, code in zip(codes[:end_of_pairs:2], codes[1:end_of_pairs:2], strict=True):
             if type(key) is not list and is_a(now.get(key), "torch", "Tensor"):
                 self._table.suggest_device(code, now[key].device)
-        of_set_up = {key: value.get() if type(value) is Node else value for key, value in (node.members or {}).items()}
+        of_set_up = {key: _of_set_up(value, now.get(key)) for key, value in (node.members or {}).items()}
 
         def new() -> Members:
             saved = self._table.members(node.get(), node.kind, 0, codes[:end_of_pairs])
@@ -149,6 +152,13 @@ class Loader:
             return {key: own[key] for key in order if key in own} | own
 
         return new
+
+
+def _of_set_up(member: Any, now: Any) -> Any:
+    """A log or a renderer that the env has dropped does not come back."""
+    if type(member) is not Node:
+        return member
+    return now if member.get() is GONE and member.kind in UNWATCHED else member.get()
 
 
 def _unwatched(now: Members, kind: Kind) -> Members:

@@ -14,7 +14,7 @@ import numpy as np
 
 from torchrl_devicefix.simulation import libraries, memory, set_layout
 from torchrl_devicefix.simulation.kinds import DICT_VIEWS, Kind, kind_of, traits_of
-from torchrl_devicefix.state.classes import is_a
+from torchrl_devicefix.state.classes import imported, is_a
 from torchrl_devicefix.state.transaction import on_failure
 
 Members = dict[Any, Any]
@@ -55,7 +55,10 @@ def members(obj: Any, kind: Kind, left_out: Collection[str] = ()) -> Members:
                 "layout": layout,
                 "requires_grad": obj.requires_grad,
                 "grad": grad,
+                ATTRIBUTES: vars(obj) or None if _is_plain_tensor(obj) else None,
             }
+        case Kind.STREAM if not libraries.is_library(type(obj)) and type(obj).__dictoffset__:
+            return {ATTRIBUTES: vars(obj)}
         case Kind.CALLABLE:
             return _of_callable(obj)
         case Kind.CELL:
@@ -101,9 +104,7 @@ def _with_extras(container: Any, items: Members) -> Members:
             items[FACTORY] = container.default_factory
         elif isinstance(container, set):
             items[LAYOUT] = set_layout.layout_of(container)
-        if (
-            own := getattr(container, "__dict__", None) if type(container).__dictoffset__ else None
-        ) and own is not container:
+        if type(container).__dictoffset__ and ((own := getattr(container, "__dict__", None)) is container or own):
             items[ATTRIBUTES] = own
     return items
 
@@ -124,7 +125,12 @@ def _of_callable(code: Any) -> Members:
     if isinstance(code, DICT_VIEWS):
         return {"dict": gc.get_referents(code)[0]}
     if isinstance(code, functools.partial):
-        return {"function": code.func, "arguments": code.args, "keywords": code.keywords}
+        return {
+            "function": code.func,
+            "arguments": code.args,
+            "keywords": code.keywords,
+            ATTRIBUTES: vars(code) or None,
+        }
     if not isinstance(code, FunctionType):
         return {"self": code.__self__, "function": getattr(code, "__func__", None)}
     cells = dict(zip(code.__code__.co_freevars, code.__closure__ or (), strict=True))
@@ -149,6 +155,13 @@ def _set_tensor(tensor: Any, new: Members, old: Members) -> None:
         tensor.data = memory.as_tensor(new["storage"], new["layout"])
     if tensor.is_leaf:
         tensor.requires_grad_(new["requires_grad"]).grad = new["grad"]
+    if new[ATTRIBUTES] is not old.get(ATTRIBUTES):
+        tensor.__dict__ = {} if new[ATTRIBUTES] is None else new[ATTRIBUTES]
+
+
+def _is_plain_tensor(tensor: Any) -> bool:
+    """A subclass may keep its machinery in its attributes."""
+    return type(tensor) in (imported("torch", "Tensor"), imported("torch.nn", "Parameter"))
 
 
 def _set_items(container: Any, items: Members) -> None:

@@ -26,6 +26,22 @@ def root_of(array: np.ndarray) -> np.ndarray:
     return array
 
 
+def is_record(value: Any) -> bool:
+    """A row of a structured array looks like a number, but is a view."""
+    return isinstance(value, np.void) and isinstance(value.base, np.ndarray)
+
+
+def view_of_record(record: Any) -> np.ndarray:
+    root = root_of(record.base)
+    offset = np.frombuffer(record, np.uint8).ctypes.data
+    return np.ndarray((), record.dtype, bytes_of(root), offset - address_of(root))
+
+
+def is_mapped(memory: Any) -> bool:
+    base = getattr(memory, "base", None)
+    return isinstance(base.obj if isinstance(base, memoryview) else base, mmap.mmap)
+
+
 def is_dense(array: np.ndarray) -> bool:
     return array.flags.forc or array.flags.owndata
 

@@ -13,6 +13,7 @@ import numpy as np
 from torchrl_devicefix.simulation import libraries
 from torchrl_devicefix.simulation.kinds import SIMPLE, Kind, process_streams, traits_of
 from torchrl_devicefix.state.classes import module_of
+from torchrl_devicefix.state.codec import is_namedtuple
 
 # A module, one of its variables, and the positions or attributes that lead on from there.
 Name = tuple[Any, ...]
@@ -45,7 +46,7 @@ def _within(name: Name, members: Iterable[tuple[Any, Any]], module: str) -> Iter
             continue
         if cls is FunctionType:  # none that is imported, so that a record cannot choose a library's code
             yield from [((*name, key), value)] if value.__module__ == module else ()
-        elif cls is object or traits_of(cls).kind is Kind.OBJECT:
+        elif cls is object or traits_of(cls).kind is Kind.OBJECT or is_namedtuple(cls):
             yield (*name, key), value
         elif len(name) < _DEPTH and cls in (list, tuple, dict) and len(value) <= _MOST_ITEMS:
             yield from _within((*name, key), enumerate(value.values() if cls is dict else value), module)

@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Collection
 from typing import Any
 
+from torchrl_devicefix.simulation import memory
 from torchrl_devicefix.simulation.digests import Digest
 from torchrl_devicefix.simulation.kinds import SIMPLE, UNWATCHED, Kind, kind_of
 from torchrl_devicefix.simulation.members import WITH_NAMES, Members, members
@@ -21,7 +22,7 @@ class Node:
     Attributes:
         members: What it held, with the stand-ins of objects that are not kept. ``None`` for a leaf.
         content: Of a leaf: a copy of its memory, its digest, or the version of a device's tensor.
-        is_large: It is known by its digest, or is a view of such memory.
+        is_large: It is known by its digest, is a view of such memory, or is a container that leads to a resource.
         is_progress: A reset or a load has changed the leaf, so that ``content`` no longer tells.
         parent, step: The holder on the shortest way to it, and its key or position there.
     """
@@ -45,8 +46,9 @@ class Node:
         self.layer = self.label = ""
 
     def hold_weakly(self) -> None:
-        """For the env itself, and for a storage, whose reference count does not show its tensors."""
-        self._kept = _Weak(self._kept)
+        """For the env itself, a resource, and a storage, whose reference count does not show its tensors."""
+        if type(self._kept) is not _Weak and self._kept is not GONE:
+            self._kept = _Weak(self._kept)
 
     def let_go_if_dropped(self) -> None:
         """Lists take no weak reference, and with one NumPy resizes no array and torch swaps no tensor."""
@@ -99,7 +101,7 @@ def is_same(old: Any, new: Any) -> bool:
         return True
     if type(old) is Node:
         return id(new) == old.id and old.get() is new
-    if type(old) is not type(new):
+    if type(old) is not type(new) or memory.is_record(new):
         return False
     if type(old) is tuple:
         return len(old) == len(new) and all(map(is_same, old, new))
@@ -115,7 +117,8 @@ def changed_keys(old: Members, new: Members) -> list[Any]:
     keys = [
         key for key, value in new.items() if not is_same(old.get(key, GONE), value) and kind_of(value) not in UNWATCHED
     ]
-    return keys + [key for key, value in old.items() if key not in new and kind_of(value) not in UNWATCHED]
+    gone = ((key, own.kind if type(own) is Node else kind_of(own)) for key, own in old.items() if key not in new)
+    return keys + [key for key, kind in gone if kind not in UNWATCHED]
 
 
 def is_reordered(old: Members, new: Members) -> bool:

@@ -82,6 +82,7 @@ class Writer:
         for node in self._set_up.nodes.values():
             if node.layer in layers:
                 self._write_leaf(node, node in survey.leaves)
+        self._link_attributes()
         self._write_memory()
 
     def _write_members(self, node: Node, now: Members, keys: list[Any]) -> None:
@@ -106,6 +107,8 @@ class Writer:
 
     def _write_leaf(self, node: Node, has_changed: bool) -> None:
         self._layer, self._label = node.layer, node.label
+        if node.kind in UNWATCHED:
+            return
         if (obj := node.get()) is GONE:
             self._note_change(node, None, "gone", None, [])
         elif node.kind is Kind.STREAM:
@@ -153,6 +156,8 @@ class Writer:
                 return [self._place(node)]
             if id(value) in self._within or id(value) in self._rebuilt:
                 return [self._member(value)]
+            if isinstance(value, np.ndarray) and type(value) not in (np.ndarray, np.memmap) and not is_viewed:
+                raise self._unsavable(value)
             self._indices[id(value)] = len(self.entries), value
             self._queue.append((len(self.entries), value))
             self.entries.append(None)
@@ -196,7 +201,7 @@ class Writer:
 
     def _entry(self, value: Any, index: int) -> Any:
         name, _ = self._names.get(id(value), (None, None))
-        if (kind := kind_of(value)) is not Kind.OBJECT and name:
+        if (kind := kind_of(value)) not in (Kind.OBJECT, Kind.FROZEN) and name:
             return "name", name, []
         match kind:
             case Kind.VALUE:
@@ -204,6 +209,8 @@ class Writer:
                     codec.dumps(value)
                 except codec.NotPlainError:
                     raise self._unsavable(value) from None
+                if memory.is_record(value):
+                    return "record", None, [self._code(memory.view_of_record(value))]
                 return "value", value, []
             case Kind.STREAM if type(value).__module__.partition(".")[0] in ("numpy", "random", "torch"):
                 return "stream", (stream_state(value), device_of(value)), []
@@ -217,11 +224,12 @@ class Writer:
                 start, size = value.storage_offset() * value.itemsize, value.itemsize
                 self._note_span(own["storage"], start, value.shape, [stride * size for stride in value.stride()], size)
                 detail = own["layout"], own["requires_grad"], type(value).__name__ == "Parameter"
-                return "tensor", detail, [self._code(own["storage"], is_viewed=True), self._code(own["grad"])]
+                storage = self._code(own["storage"], is_viewed=True)
+                return "tensor", detail, [storage, self._code(own["grad"]), self._code(own[ATTRIBUTES])]
             case Kind.SEQUENCE if type(value) is np.ndarray and value.base is None:
                 return "objects", value.shape, list(map(self._code, value.flat))
             case Kind.CALLABLE if type(value) is functools.partial:
-                return "partial", None, list(map(self._code, (value.func, value.args, value.keywords)))
+                return "partial", None, list(map(self._code, members(value, kind).values()))
             case Kind.CALLABLE if _is_method(value):
                 return "method", value.__name__, [self._code(value.__self__)]
             case Kind.CONSTANT if isinstance(value, type) and find_class(class_name(value), making.can_be_named):
@@ -267,6 +275,15 @@ class Writer:
         )
         known = self._spans.get(id(base), (start, stop))
         self._spans[id(base)] = min(known[0], start) // _ALIGNMENT * _ALIGNMENT, max(known[1], stop)
+
+    def _link_attributes(self) -> None:
+        """A dict that ``vars`` gave is its object's attributes, and no copy of them."""
+        of_set_up = (node.get() for node in self._set_up.nodes.values() if node.kind is Kind.OBJECT)
+        for obj in (*of_set_up, *(value for _, value in self._indices.values())):
+            if type(obj).__dictoffset__ and kind_of(obj) is Kind.OBJECT:
+                index, _ = self._indices.get(id(object.__getattribute__(obj, "__dict__")), (None, None))
+                if index is not None and self.entries[index][0] == "object":
+                    self.entries[index] = "attributes", None, [self._code(obj)]
 
     def _write_memory(self) -> None:
         """Last, since memory that is lent, as by ``from_numpy`` or by MuJoCo, may lie within any other."""

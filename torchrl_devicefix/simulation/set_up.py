@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from torchrl_devicefix.simulation import libraries, memory
+from torchrl_devicefix.simulation import libraries, memory, resources
 from torchrl_devicefix.simulation.digests import MOST_BYTES, MOST_NODES, Digest, Pass, TooLargeError, is_bulk
 from torchrl_devicefix.simulation.engines import Engine, engines_in
 from torchrl_devicefix.simulation.kinds import SIMPLE, UNWATCHED, Kind, kind_of, traits_of
-from torchrl_devicefix.simulation.members import WITH_NAMES, Members
+from torchrl_devicefix.simulation.members import WITH_NAMES, Members, members
 from torchrl_devicefix.simulation.mujoco_model import ModelSetUp
 from torchrl_devicefix.simulation.names import Names
 from torchrl_devicefix.simulation.nodes import GONE, Node, changed_keys, is_reordered
@@ -26,7 +26,7 @@ from torchrl_devicefix.workers.gym_layers import name_in_states
 # Arrays are copied up to this size each and in all. Tiny ones always are.
 _LARGEST_COPY, _ALL_COPIES, _TINY = 1 << 16, 1 << 20, 1 << 10
 _COPIES_ONCE_SAVED = 8 << 20
-_LEAVES = frozenset((Kind.CONSTANT, Kind.STREAM, Kind.ELSEWHERE, *UNWATCHED))
+_LEAVES = frozenset((Kind.CONSTANT, Kind.ELSEWHERE, *UNWATCHED))
 
 
 class Root(NamedTuple):
@@ -115,8 +115,12 @@ class SetUp:
         for node in self._large:
             node.let_go_if_dropped()
 
-    def end(self) -> None:
+    def forget_seen(self) -> None:
+        """For the start of a watched call, which may drop what the last one made."""
         self._seen = {}
+
+    def end(self) -> None:
+        self.forget_seen()
         for model in self.models.values():
             model.end()
 
@@ -201,14 +205,20 @@ class SetUp:
             if self._bytes > MOST_BYTES:
                 raise TooLargeError
             node.is_large = size > _TINY and (size > _LARGEST_COPY or self._copied + size > _ALL_COPIES)
+            node.is_large |= memory.is_mapped(obj)
             if node.is_large and not isinstance(obj, np.ndarray):
                 node.hold_weakly()
             elif is_host and not node.is_large:
                 node.content, self._copied = memory.bytes_of(obj).tobytes(), self._copied + size
         elif kind is Kind.OPAQUE or is_bulk(obj, kind):
             node.is_large = True
-        elif kind not in _LEAVES:
-            node.is_large = len(self.nodes) > MOST_NODES and kind not in (Kind.TENSOR, Kind.VIEW, Kind.DECLARED)
+        elif kind not in _LEAVES and (kind is not Kind.STREAM or members(obj, kind)):
+            node.is_large = len(self.nodes) > MOST_NODES and kind not in (
+                Kind.TENSOR,
+                Kind.VIEW,
+                Kind.DECLARED,
+                Kind.STREAM,
+            )
             if not node.is_large:
                 self._pending.append(node)
         return node
@@ -289,7 +299,9 @@ class SetUp:
                     )
                     reached[child.id] = child
                     (sets if issubclass(child.cls, set | frozenset) else queue).append(child)
-        self.nodes, self._large = reached, [node for node in reached.values() if node.is_large]
+        self.nodes = reached
+        resources.release(reached.values(), self.roots.values(), self.held_node)
+        self._large = [node for node in reached.values() if node.is_large]
         self._engine_holders = {node: None for node in reached.values() if node in self._engine_holders}
 
 

@@ -59,6 +59,12 @@ class Table:
             )
         return self._objects[index]
 
+    def target(self, code: Any) -> Any:
+        """What a change is written into, which the loading env must hold."""
+        if self._entries[code[0]][0] not in ("place", "member"):
+            raise ValueError("it changes an object that is not of the env")
+        return self.value(code)
+
     def members(self, obj: Any, kind: Kind, length: int, codes: list[Any]) -> Members:
         values = codes if SIMPLE.issuperset(map(type, codes)) else list(map(self.value, codes))
         pairs = list(zip(values[length::2], values[length + 1 :: 2], strict=True))
@@ -125,7 +131,13 @@ class Table:
             case "method", str(name) if making.is_method_of(values[0], name):
                 return getattr(values[0], name)
             case "partial", _:
-                return functools.partial(values[0], *values[1], **values[2])
+                # The constructor would copy the keywords, which are yet to be filled.
+                (partial := functools.partial(print)).__setstate__(tuple(values))  # type: ignore[attr-defined]
+                return partial
+            case "attributes", _ if kind_of(values[0]) is Kind.OBJECT:
+                return object.__getattribute__(values[0], "__dict__")
+            case "record", _ if isinstance(values[0], np.ndarray):
+                return values[0][()]
             case "stream", (state, device):
                 return new_stream(state, "cpu" if isinstance(state, dict | tuple) else self._place(device))
             case "engine", (name, field) if engine := self._set_up.engines().get(name):
@@ -155,6 +167,8 @@ class Table:
                     torch.nn.Parameter(tensor, requires_grad) if is_parameter else tensor.requires_grad_(requires_grad)
                 )
                 tensor.grad = values[1]
+                if values[2] is not None:
+                    tensor.__dict__ = values[2]
                 return tensor
         raise ValueError(f"an entry of the kind {tag!r} is damaged")
 

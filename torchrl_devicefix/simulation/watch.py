@@ -49,6 +49,8 @@ class Watch:
         with_large = (is_first or event in (Event.TRIAL, Event.LOAD)) and not any(self._open_calls)
         self._has_been_reset |= event is Event.RESET
         self.look(roots, owner, with_large)
+        if self.set_up is not None:
+            self.set_up.forget_seen()
         self._open_calls.append(with_large)
 
     def finish(self) -> None:
