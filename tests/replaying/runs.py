@@ -13,6 +13,8 @@ from hypothesis import strategies as st
 from tensordict import TensorDict
 from tensordict.nn import NormalParamExtractor, TensorDictModule, TensorDictSequential
 from torch import nn
+from torch.autograd import forward_ad
+from torch.utils.flop_counter import FlopCounterMode
 from torchrl import data, modules, objectives
 from torchrl.envs import ExplorationType, set_exploration_type
 
@@ -385,6 +387,96 @@ def gradient_penalty(run):
 def batched_gradients(run):
     scales = torch.tensor([1.0, 2.0], device=run.device)
     run.note(*torch.autograd.grad(run.total(), run.weights[-1], scales, is_grads_batched=True, allow_unused=True))
+
+
+class _Doubling(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        return 2 * result if func is torch.zeros else result
+
+
+@contextlib.contextmanager
+def _counted(run):
+    with FlopCounterMode(display=False) as counter:
+        yield
+    run.log.append(counter.get_total_flops())
+
+
+@contextlib.contextmanager
+def _frozen(run):
+    weights = run.weights[1::2]
+    for weight in weights:
+        weight.requires_grad_(False)
+    try:
+        yield
+    finally:
+        for weight in weights:
+            weight.requires_grad_(True)
+
+
+def backward_under(name, context):
+    def once(run, create_graph):
+        total = run.total()
+        with context(run):
+            total.backward(create_graph=create_graph)
+        run.descend()
+
+    MOVES[f"backward_{name}"] = lambda run: once(run, False)
+    MOVES[f"graph_of_backward_{name}"] = lambda run: _quietly(once, run, True)
+
+
+def _quietly(function, *args):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Using backward")  # torch gives it once in a process
+        function(*args)
+
+
+backward_under("in_inference_mode", lambda run: torch.inference_mode())
+backward_under("under_autocast", lambda run: torch.autocast("cpu", torch.bfloat16))
+backward_under("in_anomaly_mode", lambda run: torch.autograd.detect_anomaly())
+backward_under("under_a_function_mode", lambda run: _Doubling())
+backward_under("counted", _counted)
+backward_under("frozen", _frozen)
+backward_under("with_hooks", lambda run: torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.clone))
+backward_under("without_hooks", lambda run: torch.autograd.graph.disable_saved_tensors_hooks("no hooks"))
+
+
+def transformed(name, transform):
+    def once(run, create_graph):
+        total = run.total()
+
+        def gradient(scale):
+            grads = torch.autograd.grad(total, run.weights, scale, True, create_graph, allow_unused=True)
+            return torch.cat([grad.flatten() for grad in grads if grad is not None])
+
+        run.note(result := transform(gradient, torch.tensor([1.0, 3.0], device=run.device)))
+        (total + result.square().sum()).backward()
+
+    MOVES[f"{name}_gradient"] = lambda run: once(run, False)
+    MOVES[f"{name}_penalty"] = lambda run: once(run, True)
+
+
+def _tangent(function, scales):
+    with forward_ad.dual_level(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the first dual tensor of a process loads scripted code
+        return forward_ad.unpack_dual(function(forward_ad.make_dual(*map(torch.clone, scales)))).tangent.detach()
+
+
+transformed("mapped", lambda function, scales: torch.vmap(function)(scales))
+transformed("dual", _tangent)
+
+
+@move
+def many_calls(run):
+    sum(run.total() for _ in range(7)).backward()
+
+
+@move
+def backward_on_another_thread(run):
+    total = run.total()
+    thread = threading.Thread(target=run.do, args=(lambda _: total.backward(),))
+    thread.start()
+    thread.join()
 
 
 @move

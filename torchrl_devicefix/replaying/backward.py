@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -68,12 +69,14 @@ class Stretch:
         edges: The input that each gradient goes to. They are not summed here, so that they add up in stock's order.
         saved: What the graph saves, once for each slot.
         watched: The slots whose memory the script can write to.
+        nodes: Those that the script still holds.
     """
 
     def __init__(self, steps: list[Step], inputs: list[Value], outputs: list[Value], use: Use) -> None:
         self._steps, self.inputs, self.outputs, self._use = steps, inputs, outputs, use
         self.saved: list[Value] = []
         self.watched: list[int] = []
+        self.nodes: weakref.WeakSet[Any] = weakref.WeakSet()
         self._passes: dict[Any, _Pass] = {}
         packed: list[Tensor] = []
 
@@ -97,7 +100,7 @@ class Stretch:
         # Unless the script has named the tensors that it wants gradients for, all are wanted.
         wanted = None if torch.autograd._is_checkpoint_valid() else _wanted(ctx)
         key = wanted, *[None if grad is None else _has_storage(grad) and grad.stride() for grad in grads]
-        is_plain = False not in key and not torch.is_grad_enabled() and not surroundings.objection()
+        is_plain = False not in key and is_plain_pass()
         if is_plain and (known := self._passes.get(key)):
             saved, first = ctx.saved, len(self.saved)
             if ctx.spent & known.mask:
@@ -111,7 +114,7 @@ class Stretch:
             found, known = self._through_graph(ctx, grads, wanted, is_plain and len(self._passes) < _MOST_PASSES)
             if known.replay is not _unrecorded:
                 self._passes[key] = known
-            elif is_plain or torch.is_grad_enabled():
+            elif is_plain or not is_plain_pass():
                 self._use.is_plain = False
         if not torch._C._autograd._get_current_graph_task_keep_graph():
             ctx.spent |= known.mask
@@ -129,7 +132,7 @@ class Stretch:
             saved[: len(self.saved)] = [
                 own if own is None else distinct[value] for value, own in zip(self.saved, saved, strict=False)
             ]
-        real = dict(zip(self.edges, ctx.inputs, strict=True)) if create_graph else None
+        real = dict(zip(self.inputs, ctx.handles, strict=True)) if create_graph else None
         used: list[int] = []
         graph = self._graph(real, lambda _: next(slots), functools.partial(self._unpack, saved, ctx.versions, used))
         found: list[Any] = [None] * len(graph.edges)
@@ -155,7 +158,8 @@ class Stretch:
         for hook in hooks:
             hook.remove()
         if create_graph:
-            ctx.junction = Junction(ctx, graph.outputs)
+            with surroundings.as_at_a_call():
+                ctx.junction = Junction(ctx, graph.outputs)
             expected = ctx.junction.tied(expected)
         return expected, _Pass(replay, spent, sum(1 << slot for slot in set(used)), watchers)
 
@@ -199,9 +203,9 @@ class Stretch:
         def tensor_of(value: Value) -> Tensor:
             return tensors[value] if value in tensors else tensors.setdefault(value, value.layout.zeros())
 
-        with torch.enable_grad(), torch._C._DisableAutocast(), torch.autograd.graph.saved_tensors_hooks(pack, unpack):
+        with surroundings.as_at_a_call(), torch.autograd.graph.saved_tensors_hooks(pack, unpack):
             for value in self.inputs:
-                tensors[value] = (real[value] if real and value in real else tensor_of(value).requires_grad_())[...]
+                tensors[value] = _tracked_view(real[value] if real else tensor_of(value).requires_grad_())
             for step in self._steps:
                 args, kwargs = replaced((step.args, step.kwargs), Value, tensor_of)
                 results = step.function(*args, **kwargs)
@@ -219,9 +223,10 @@ class Stretch:
 
 class Node(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, parcel: tuple[Stretch, list[Tensor], list[Tensor]], *inputs: Tensor) -> tuple[Tensor, ...]:
-        stretch, results, saved = parcel
-        ctx.stretch, ctx.saved, ctx.inputs, ctx.spent, ctx.junction = stretch, saved, inputs, 0, None
+    def forward(ctx: Any, parcel: tuple[Stretch, Any, Any, Any], *inputs: Tensor) -> tuple[Tensor, ...]:
+        stretch, results, saved, ctx.handles = parcel
+        ctx.stretch, ctx.saved, ctx.spent, ctx.junction = stretch, saved, 0, None
+        stretch.nodes.add(ctx)
         ctx.versions = [own._version for own in saved[len(stretch.saved) :]]
         ctx.set_materialize_grads(False)
         return tuple(map(Tensor.detach, results))  # a result that is also saved would make a cycle
@@ -229,6 +234,19 @@ class Node(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         return None, *ctx.stretch.backward(ctx, grads)
+
+
+def is_plain_pass() -> bool:
+    return not torch.is_grad_enabled() and not surroundings.objection()
+
+
+def _tracked_view(tensor: Tensor) -> Tensor:
+    """A weight that has been frozen since the call is still part of the call's graph."""
+    if tensor.requires_grad:
+        return tensor[...]
+    view = tensor.requires_grad_()[...]
+    tensor.requires_grad_(False)
+    return view
 
 
 def _unrecorded(*args: Any) -> None:

@@ -9,12 +9,12 @@ from __future__ import annotations
 import collections
 import dataclasses
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from typing import Any
 
 import torch
 
-from torchrl_devicefix.replaying.backward import Node, Stretch
+from torchrl_devicefix.replaying.backward import Node, Stretch, is_plain_pass
 from torchrl_devicefix.replaying.purity import NotReplayableError, is_reviewed
 from torchrl_devicefix.replaying.simplifying import is_view, needed, operator_name
 from torchrl_devicefix.replaying.steps import OUTSIDE, Step, Value, found_in
@@ -23,6 +23,8 @@ from torchrl_devicefix.replaying.writing import BINDINGS, Writer
 
 # A node frees what it has saved all at once, and larger calls spend their time on arithmetic.
 MOST_BYTES = 16 << 20
+# One result keeps what all the results of its node have saved, so a script may hold only this many nodes.
+MOST_HELD = 4
 # Reviewed: their derivatives do not branch on data, and take the same arithmetic while they are recorded.
 _DIFFERENTIATED = frozenset(
     """addmm mm bmm convolution t transpose view _unsafe_view expand unsqueeze squeeze permute select slice split alias
@@ -42,6 +44,7 @@ class Use:
         self.is_plain = True
         self.obstacle: str | None = None
         self.weights: list[torch.Tensor] = []
+        self.nodes: list[Sized] = []
         self._is_watching = True
         self._last_pass = -1
 
@@ -54,10 +57,11 @@ class Use:
         """A node also visits the weights that a pass does not reach, which their hooks and DDP's would notice."""
         self._is_watching = False
         is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-        return self.is_plain and not is_distributed and not any(map(_HOOKS, self.weights))
+        has_room = max(map(len, self.nodes)) < MOST_HELD
+        return self.is_plain and has_room and not is_distributed and not any(map(_HOOKS, self.weights))
 
     def _note(self, _: object) -> None:
-        self.is_plain &= not torch.is_grad_enabled()
+        self.is_plain &= is_plain_pass()
         self.plain_passes += self._last_pass != torch._C._current_graph_task_id()
         self._last_pass = torch._C._current_graph_task_id()
 
@@ -75,6 +79,7 @@ def body(writer: Writer, recorded: list[Step], outputs: list[Value], use: Use) -
     lowered = list(_lowered(steps))
     made = {value: step for step in lowered for value in step.makes}
     use.weights = [own.tensor for stretch in stretches for own in stretch.inputs if own.tensor is not None]
+    use.nodes = [stretch.nodes for stretch in stretches]
     by_memory = {id(value.memory): value for value in outputs}
     handed_on = []
     for stretch in stretches:
@@ -97,13 +102,22 @@ def body(writer: Writer, recorded: list[Step], outputs: list[Value], use: Use) -
     tracked: dict[Value, str] = {}
     for stretch, saved_values in zip(stretches, handed_on, strict=True):
         edges = [tracked.get(value) or writer.text(value) for value in stretch.edges]
+        handles = "".join(f"{_handle(writer, value, tracked)}, " for value in stretch.inputs)
         tracked.update({value: f"{writer.text(value)}_" for value in stretch.outputs})
-        parcel = f"({writer.refer_to(stretch)}, {writer.text(stretch.outputs)}, {writer.text(saved_values)})"
+        parts = writer.refer_to(stretch), writer.text(stretch.outputs), writer.text(saved_values), f"({handles})"
+        parcel = f"({', '.join(parts)})"
         names = ", ".join(tracked[value] for value in stretch.outputs)
         lines.append(
             f"[{names}] = {writer.refer_to(super(torch.autograd.Function, Node).apply)}({parcel}, {', '.join(edges)})"
         )
     return lines + [f"{writer.text(value)} = {tracked[value]}" for value in outputs if value in tracked]
+
+
+def _handle(writer: Writer, value: Value, tracked: dict[Value, str]) -> str:
+    """Where a second derivative joins the graph. A result's own history changes if the script writes to it."""
+    if value not in tracked:
+        return writer.text(value)
+    return f"{writer.refer_to(torch.ops.aten._unsafe_view.default._op)}({tracked[value]}, {value.layout.shape})"
 
 
 def _differentiated(steps: list[Step]) -> Iterator[Step]:
@@ -128,7 +142,7 @@ def _lowered(steps: list[Step]) -> Iterator[Step]:
         notices = step.grad_mode or any(value.requires_grad and value.tensor is None for value in step.reads)
         inner = step.inner if step.function.__name__ != "__get__" and step.makes + step.written else None
         comes_apart = not step.has_open_shape and {own for part in inner or () for own in part.makes} >= {*step.makes}
-        if inner and comes_apart and (notices or all(own._opname in BINDINGS for own in step.operators)):
+        if inner and comes_apart and (notices or all(own in BINDINGS for own in step.operators)):
             yield from _lowered(inner)
         elif inner and notices:
             raise NotReplayableError(f"cannot take {step.function.__name__} apart")

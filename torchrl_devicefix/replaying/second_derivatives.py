@@ -21,7 +21,7 @@ class Junction:
 
     def tied(self, grads: list[Tensor | None]) -> list[Tensor | None]:
         """The gradients, such that a pass through any of them includes the gate."""
-        return [_Tie.apply(self._token, grad) if grad is not None and grad.requires_grad else grad for grad in grads]
+        return [_Tie.apply(self._token, grad) if _has_a_graph(grad) else grad for grad in grads]
 
     def takes(self, grads: Sequence[Tensor | None]) -> bool:
         is_due = torch._C._will_engine_execute_node(self._gate)  # type: ignore[attr-defined]
@@ -45,11 +45,26 @@ class _Gate(torch.autograd.Function):
 
 
 class _Tie(torch.autograd.Function):
+    """It runs under the modes of the backward pass."""
+
+    generate_vmap_rule = True
+
     @staticmethod
-    def forward(ctx: Any, token: Tensor, grad: Tensor) -> Tensor:
-        ctx.set_materialize_grads(False)
+    def forward(token: Tensor, grad: Tensor) -> Tensor:
         return grad.detach()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
+        ctx.set_materialize_grads(False)
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, tangent: Tensor) -> Tensor:
+        return tangent
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[None, Tensor | None]:
         return None, grad
+
+
+def _has_a_graph(grad: Tensor | None) -> bool:
+    return grad is not None and torch.func.debug_unwrap(grad).requires_grad  # a mapped tensor denies it

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import _C
 from torch._C._dynamo import eval_frame
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.autograd import forward_ad
 from torch.utils._device import DeviceContext
+from torch.utils._python_dispatch import _disable_current_modes
 
 from torchrl_devicefix.devices.backends import is_any_captured, kernel_choices
 from torchrl_devicefix.swap import switchboard
@@ -34,6 +38,24 @@ def objection() -> str | None:
     if _C._autograd._profiler_enabled():
         return "runs under torch's profiler"
     return None
+
+
+@contextlib.contextmanager
+def as_at_a_call() -> Iterator[None]:
+    """Within a backward pass, leave the modes that were entered for it. The call ran under none of them."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_C.DisableTorchFunction())
+        if _C._len_torch_dispatch_stack():
+            stack.enter_context(_disable_current_modes())
+        if _C._are_functorch_transforms_active():
+            stack.enter_context(temporarily_clear_interpreter_stack())
+        if (message := _C._autograd._saved_tensors_hooks_get_disabled_error_message()) is not None:
+            _C._autograd._saved_tensors_hooks_enable()
+            stack.callback(_C._autograd._saved_tensors_hooks_disable, message, False)
+        if torch.is_inference_mode_enabled():
+            stack.enter_context(torch.inference_mode(False))
+        with torch.enable_grad(), _C._DisableAutocast():
+            yield
 
 
 def is_profiled() -> bool:

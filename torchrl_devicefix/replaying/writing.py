@@ -14,17 +14,22 @@ from torchrl_devicefix.replaying.steps import NO_ANSWER, OUTSIDE, Step, Value
 
 _CONSTANTS: tuple[type, ...] = (float, complex, range, np.generic, type(Ellipsis), torch.Size)
 _CONSTANTS += (torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Generator)
-# Operators whose Python binding takes the same arguments, and costs half as much to call.
+# Overloads whose Python binding takes the same arguments, and costs half as much to call. Those of other overloads
+# may not: that of add reads two numbers as a factor and a term.
 BINDINGS = {
-    name: getattr(holder, name)
+    getattr(getattr(torch.ops.aten, name), overload or "default"): getattr(holder, name)
     for holder, names in {
-        torch._C.TensorBase: "view expand add_ mul_ relu_",
+        torch._C.TensorBase: "view expand add_.Tensor mul_.Tensor mul_.Scalar relu_",
         torch._C._nn: "softplus mse_loss smooth_l1_loss elu silu gelu",
-        torch._C._VariableFunctions: "transpose t permute unsqueeze squeeze select unbind split detach clone cat stack "
-        "mm bmm addmm add sub mul div neg pow exp log log1p sqrt abs sgn relu tanh atanh sigmoid clamp clamp_min "
-        "clamp_max sum mean min max where eq ne ge gt le lt logical_and gather scatter zeros scalar_tensor",
+        torch._C._VariableFunctions: "transpose.int t permute unsqueeze squeeze squeeze.dim squeeze.dims select.int "
+        "unbind.int split.Tensor detach clone cat stack mm bmm addmm add.Tensor sub.Tensor mul.Tensor mul.Scalar "
+        "div.Tensor div.Scalar neg pow.Tensor_Scalar pow.Tensor_Tensor exp log log1p sqrt abs sgn relu tanh atanh "
+        "sigmoid clamp clamp.Tensor clamp_min clamp_min.Tensor clamp_max clamp_max.Tensor sum sum.dim_IntList mean "
+        "mean.dim min min.dim max max.dim where.self eq.Tensor eq.Scalar ne.Tensor ne.Scalar ge.Tensor ge.Scalar "
+        "gt.Tensor gt.Scalar le.Tensor le.Scalar lt.Tensor lt.Scalar logical_and gather scatter.src scatter.value "
+        "zeros scalar_tensor",
     }.items()
-    for name in names.split()
+    for name, _, overload in (own.partition(".") for own in names.split())
 }
 
 
@@ -97,7 +102,7 @@ class Writer:
             # A binding's own defaults differ from the operator's.
             omitted = [own for own in function._schema.arguments[len(args) :] if not own.kwarg_only]
             function, args = (
-                BINDINGS.get(function._opname, function._op),
+                BINDINGS.get(function, function._op),
                 (*args, *(own.default_value for own in omitted)),
             )
         passed = [*map(self.text, args), *(f"{key}={self.text(own)}" for key, own in step.kwargs.items())]
