@@ -1,6 +1,8 @@
 """Code of the user's runs at every call, unless it has been declared pure."""
 
+import contextlib
 import functools
+import importlib
 import random
 import types
 import warnings
@@ -10,6 +12,7 @@ import pytest
 import torch
 import torch.nn.functional as functional
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torchrl import objectives
 
 import torchrl_devicefix
@@ -219,6 +222,7 @@ IMPURE = {
     "warns": _warn,
     "hooks a gradient": _hook,
     "autocasts": _in_half,
+    "autocasts by a decorator": torch.autocast("cpu", torch.bfloat16)(lambda _, x: (x @ torch.eye(ACT)).float()),
     "draws from Python": lambda _, x: x + random.random(),
     "draws from NumPy": lambda _, x: x + np.random.rand(),
     "goes through NumPy": lambda _, x: x + torch.from_numpy(x.detach().numpy().copy()),
@@ -260,12 +264,25 @@ def _overwrite(_, x):
     return functional.relu(y + 1, inplace=True)
 
 
+def _in_full(_, x):
+    with torch.autocast("cpu", enabled=False):
+        return x @ torch.eye(ACT)
+
+
+def _attended(x, **options):
+    return functional.scaled_dot_product_attention(x, x, x, **options)
+
+
 PURE = {
     "packs tensors in a list": lambda _, x: x * torch.tensor([x.detach().mean(), x.detach().max()]),
     "drops out": lambda _, x: functional.dropout(x, 0.5),
     "writes in place": _overwrite,
     "has its own derivative": lambda _, x: Reversed.apply(x),
     "reads .data": lambda net, x: x * net.bias.data,
+    "keeps autocast off": _in_full,
+    "sums by einsum": lambda net, x: torch.einsum("bi,ij,kj->bk", x, net.weight, net.weight),
+    "attends": lambda _, x: _attended(x[None, None])[0, 0],
+    "attends with no heads": lambda _, x: _attended(x[None], attn_mask=(x @ x.T).detach())[0],
 }
 
 
@@ -273,6 +290,30 @@ PURE = {
 def test_pure_code_is_replayed(kind):
     declare_pure(Reversed)
     assert min(compare(PURE[kind], CHANGES["global"], undo=_restore)) >= 3
+
+
+FLAGS = {"cudnn": "benchmark", "opt_einsum": "strategy"}
+
+
+@pytest.mark.parametrize("backend", FLAGS)
+def test_a_flag_of_a_backend_is_guarded(backend, monkeypatch):
+    module = importlib.import_module(f"torch.backends.{backend}")
+    before = getattr(module, FLAGS[backend])
+
+    def body(_, x):
+        flags = torch.backends.cudnn.benchmark, torch.backends.opt_einsum.strategy
+        return x * 2 if flags[backend == "opt_einsum"] == before else x
+
+    def change(run):
+        monkeypatch.setattr(module, FLAGS[backend], not before)
+
+    assert min(compare(body, change, undo=monkeypatch.undo)) >= 3
+
+
+def test_the_backend_of_attention_is_guarded():
+    with contextlib.ExitStack() as stack:
+        math = lambda run: stack.enter_context(sdpa_kernel(SDPBackend.MATH))  # noqa: E731
+        assert min(compare(PURE["attends"], math, undo=stack.close)) >= 3
 
 
 def test_a_branch_on_data_is_followed_and_what_came_before_is_undone():

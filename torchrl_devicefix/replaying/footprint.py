@@ -125,6 +125,7 @@ class Footprint:
         self._entries: dict[int, _Entries] = {}
         self._classes: dict[int, type] = {}
         self._names: set[str] = set()
+        self._flags: set[Any] = set()
         self._modules: list[types.ModuleType] = []
         self._has_users_code = False
         # Lists, sets, cells and instances. The collector's view of them gives their items, class and slots at once.
@@ -169,6 +170,12 @@ class Footprint:
 
     def add_type_of(self, obj: Any) -> None:
         self._add_class(obj if isinstance(obj, type) else type(obj))
+
+    def add_flag(self, key: Any, read: Callable[[], Any]) -> None:
+        """A setting that lies outside Python's objects."""
+        if key not in self._flags:
+            self._flags.add(key)
+            self._add_reading(read)
 
     def seal(self) -> bool:
         """End the recording. Returns whether the call has left all as it was."""

@@ -28,6 +28,7 @@ _REVIEWED = (
         f"torch.{name}"
         for name in ("_jit_internal", "_ops", "_VF", "_utils", "jit._trace", "types", "torch_version", "_library")
     ),
+    "torch.amp.autocast_mode",
     *(
         f"{PACKAGE}.{name}"
         for name in ("swap", "objectives", "modules", "devices", "replaying", "envs", "collectors.exploration_type")

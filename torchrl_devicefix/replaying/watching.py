@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as functional
+from torch.backends import ContextProp, PropModule
 
 from torchrl_devicefix.replaying import purity
 from torchrl_devicefix.replaying.footprint import Footprint
@@ -23,6 +24,8 @@ from torchrl_devicefix.replaying.recorder import Recorder
 from torchrl_devicefix.swap.catalogue import PACKAGE
 
 _SIMULATOR = f"{PACKAGE}.testing.simulator"
+# The second puts back what it sets, and may only keep autocast off.
+_SETTING_MODES = (_SIMULATOR, torch.autocast.__module__)
 # A replay makes each torch call of a loop too, so it would never win back the recording of a long one.
 MOST_CALLS_OF_A_FUNCTION = 1000
 
@@ -39,6 +42,8 @@ _FACTS |= {
     "_assert",
     "get_default_device",
 }
+# All that is read from the modules of torch.backends goes through these.
+_FLAG_READERS = (ContextProp.__get__.__code__, PropModule.__getattr__.__code__)
 _NATIVE = frozenset({"builtins", "math", "cmath", "itertools", "collections", "_collections", "_operator"})
 _NATIVE |= {"types", "_abc", "_functools", "_weakref", "_thread", "_contextvars", "torch", "tensordict", "optree"}
 _NATIVE_EXCEPTED = frozenset({"print", "input", "open", "exec", "eval", "globals", "breakpoint", "run_backward"})
@@ -91,7 +96,7 @@ class Watcher:
                 self._note_function(event, argument)
             elif event == "c_call":
                 reason = _objection(*_names_of(argument))
-                if reason and not frame.f_globals.get("__name__", "").startswith(_SIMULATOR):
+                if reason and not frame.f_globals.get("__name__", "").startswith(_SETTING_MODES):
                     raise NotReplayableError(reason)
         except Exception as error:
             self._recorder.refuse(purity.reason_for(error))
@@ -112,6 +117,10 @@ class Watcher:
         if code.co_name in _FACTS and module.partition(".")[0] in ("torch", PACKAGE):
             self._skipped = frame
             return
+        if code in _FLAG_READERS:
+            self._skipped = frame
+            self._add_flag(*_arguments(frame)[:2])
+            return
         if module.startswith(_SIMULATOR) and "synchronize" not in code.co_name and not module.endswith("streams"):
             return  # it stands for torch's native code
         is_users = not purity.is_reviewed(module)
@@ -128,8 +137,17 @@ class Watcher:
                 self._footprint.add_type_of(_arguments(frame)[0])
             if code is functional.l1_loss.__code__ and frame.f_locals["weight"] is not None:
                 raise NotReplayableError("gives l1_loss a weight, which torch drops while a call is recorded")
+            if module == torch.autocast.__module__ and _asks_for_autocast(frame):
+                raise NotReplayableError("switches autocast on")
             if self._applying and self._applying[-1].forward is code:
                 self._enter_forward(frame, self._applying[-1])
+
+    def _add_flag(self, holder: Any, target: Any) -> None:
+        if isinstance(holder, ContextProp):
+            self._footprint.add_type_of(target)
+            self._footprint.add_flag(holder, holder.getter)
+        else:
+            self._footprint.add_flag((holder, target), functools.partial(getattr, holder, target, None))
 
     def _count_torch_call(self, caller: Any) -> None:
         self._torch_calls[caller] += 1
@@ -177,6 +195,11 @@ def _arguments(frame: types.FrameType) -> tuple[Any, ...]:
         else ()
     )
     return *(values[name] for name in code.co_varnames[: code.co_argcount]), *further
+
+
+def _asks_for_autocast(frame: types.FrameType) -> bool:
+    """As the context is made, where torch may warn and leave it off, or as one that was made earlier is entered."""
+    return bool(frame.f_locals.get("enabled") or getattr(frame.f_locals.get("self"), "_enabled", False))
 
 
 def _names_of(native: Any) -> tuple[str, str, str]:
