@@ -7,12 +7,13 @@ import pytest
 import torch
 from tensordict.nn import TensorDictModule
 from torch import nn
-from torchrl import modules, objectives
+from torchrl import data, modules, objectives
 from torchrl.objectives.value import GAE, TD0Estimator, TD1Estimator, TDLambdaEstimator
 
 import torchrl_devicefix
 from tests.objectives import zoo
 from tests.replaying.runs import (
+    ACT,
     ALGORITHMS,
     OBS,
     Run,
@@ -21,10 +22,13 @@ from tests.replaying.runs import (
     is_fused,
     mlp,
     replays,
+    tanh_actor,
     without_replaying,
 )
 from tests.stock import stock_torchrl
 from torchrl_devicefix.replaying import calls
+from torchrl_devicefix.replaying.steps import Step, Value, layout_of
+from torchrl_devicefix.replaying.writing import Writer
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 UNCOMPILED_INIT = nn.Module.__init__  # torch.compile in an earlier test patches it for good
@@ -58,6 +62,45 @@ def test_training_is_stocks_with_default_settings(algorithm):
         expected = Run(algorithm)
         expected.update(35)
     assert ours.log == expected.log
+
+
+NORMS = {
+    "LayerNorm": lambda: nn.LayerNorm(4),
+    "BatchNorm1d": lambda: nn.BatchNorm1d(4),
+    "GroupNorm": lambda: nn.GroupNorm(2, 4),
+    "RMSNorm": lambda: nn.RMSNorm(4),
+}
+
+
+@pytest.mark.parametrize("kind", NORMS)
+def test_normalising_layers_are_replayed_until_their_backend_changes(kind, eager, monkeypatch):
+    def log():
+        run = Run("DQN", net=lambda: nn.Sequential(nn.Linear(OBS, 4), NORMS[kind](), nn.Linear(4, ACT)))
+        run.do(lambda run: run.update(7))
+        with monkeypatch.context() as patch:
+            patch.setattr(torch.backends.cudnn, "enabled", False)
+            run.update()
+        return run.log, replays(run.loss)
+
+    torch.set_warn_always(True)
+    try:
+        ours, count = log()
+        with stock_torchrl():
+            assert ours == log()[0] and count == 4
+    finally:
+        torch.set_warn_always(False)
+
+
+@pytest.mark.parametrize("name", ["add", "add_", "sub", "mul", "div"])
+@pytest.mark.filterwarnings("error")
+def test_an_operator_on_a_number_keeps_its_meaning(name):
+    operator, tensor, writer = getattr(torch.ops.aten, name).Scalar, torch.linspace(-1, 1, 999), Writer()
+    numbers = (0.1, 0.7)[: len(operator._schema.arguments) - 1]
+    given, result = (Value(object(), layout_of(tensor)) for _ in range(2))
+    writer.names[given] = "x"
+    lines = writer.body([Step(operator, (given, *numbers), {}, result)], {result}, True)
+    replay = writer.function("x", [*lines, f"return {writer.text(result)}"])
+    assert bits(replay(tensor.clone())) == bits(operator(tensor.clone(), *numbers))
 
 
 def test_terms_that_a_script_calls_are_replayed(eager):
@@ -193,6 +236,53 @@ def test_a_backward_pass_frees_the_batch(eager):
     assert "NodeBackward" in terms[0].grad_fn.name() and observation() is None
 
 
+@pytest.mark.parametrize("goes_backward", [True, False])
+def test_a_kept_term_does_not_keep_what_the_others_have_saved(goes_backward, eager):
+    def log():
+        run, kept, advantages = Run("PPO"), [], []
+        run.loss.normalize_advantage = False
+        run.update(6)
+        for _ in range(20):
+            batch = run.batch()
+            advantages.append(weakref.ref(batch["advantage"]))
+            kept.append(run.loss(batch)["loss_critic"])
+            if goes_backward:
+                kept[-1].backward()
+                run.descend()
+        del batch
+        held = sum(own() is not None for own in advantages)
+        kept.clear()
+        return run, held
+
+    with stock_torchrl():
+        expected, _ = log()
+    ours, held = log()
+    assert held <= 4 and ours.log == expected.log and is_fused(ours.loss)
+
+
+def test_a_second_derivative_passes_by_a_later_change_of_an_entry(eager):
+    def log():
+        run = Run("SAC")
+        actor = tanh_actor(nn.Sequential(nn.Tanh(), nn.Linear(OBS, 2 * ACT)))
+        actor.module[0].in_keys = ["hidden"]
+        trunk = TensorDictModule(nn.Linear(OBS, OBS), ["observation"], ["hidden"])
+        actor = modules.SafeProbabilisticTensorDictSequential(trunk, *actor.module)
+        critic = modules.ValueOperator(mlp(OBS + ACT, 1), ["observation", "action"])
+        run.loss = objectives.SACLoss(actor, critic, target_entropy=-2.0)
+        run.targets = objectives.SoftUpdate(run.loss, tau=0.1)
+        run.update(6)
+        term = run.forward(batch := run.batch())[0]
+        batch["hidden"].mul_(2)
+        grads = torch.autograd.grad(term, run.weights, create_graph=True, allow_unused=True)
+        sum(grad.square().sum() for grad in grads if grad is not None).backward()
+        run.descend()
+        return run.log, term.grad_fn.name()
+
+    ours, name = log()
+    with stock_torchrl():
+        assert ours == log()[0] and "NodeBackward" in name
+
+
 def test_a_move_lets_go_of_the_old_tensors(eager):
     run = Run("DQN")
     run.update(6)
@@ -211,6 +301,22 @@ def test_a_call_that_keeps_changing_stops_being_recorded():
     history = calls.history_of(run.loss, "__call__")
     assert history.attempts == 4 and history.patience > 700
     assert "keeps changing, in steps" in history.reason
+
+
+def test_a_call_whose_recordings_disagree_is_soon_left_alone():
+    def train():
+        torch.manual_seed(0)
+        net = modules.MLP(OBS, (5, ACT), num_cells=[5])
+        actor = modules.DistributionalQValueActor(net, torch.linspace(-1, 1, 5), spec=data.OneHot(ACT))
+        loss, source, log = objectives.DistributionalDQNLoss(actor, gamma=0.9), Run("DQN"), []
+        objectives.SoftUpdate(loss, tau=0.1)
+        with torch.no_grad():
+            log += [bits(loss(batch_of(source.loss, 64))["loss"]) for _ in range(300)]
+        return log, calls.history_of(loss, "__call__").attempts
+
+    ours, attempts = train()
+    with stock_torchrl():
+        assert ours == train()[0] and attempts == 4
 
 
 def test_recordings_are_bounded(eager):

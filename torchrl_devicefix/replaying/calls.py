@@ -53,6 +53,9 @@ class History:
         self.replays = self.attempts = 0
         self.reason: str | None = None
 
+    def wait_longer(self) -> None:
+        self.misses, self.patience = 0, min(self.patience * 4, MOST_PATIENCE)
+
 
 class _Thread(threading.local):
     # Within a call that may yet be replayed whole, its parts are not worth recording.
@@ -158,7 +161,7 @@ def _record(
         if history.patience > LEAST_PATIENCE * 4 and history.recordings and not history.recordings[0].is_confirmed:
             names = history.recordings[0].footprint.changed_names()[:3]
             _decline(fix, history, f"{label} keeps changing, in {', '.join(names) or 'its input or its settings'}")
-        history.misses, history.patience = 0, min(history.patience * 4, MOST_PATIENCE)
+        history.wait_longer()
     try:
         footprint = Footprint(owner)
         if any(own.layout != torch.strided or own.is_nested for own in arguments.tensors):
@@ -179,6 +182,7 @@ def _record(
             raise NotReplayableError(f"changes {', '.join(footprint.changed_names()[:3]) or 'an object'} as it runs")
         program = Program(recorder, arguments, outcome, result, footprint)
         if first is not None and first.program.text != program.text:
+            history.wait_longer()
             raise NotReplayableError("does something else each time, such as branching on its data")
     except Exception as error:
         _decline(fix, history, f"{label} {purity.reason_for(error)}")
