@@ -97,3 +97,9 @@ def test_a_log_that_has_been_dropped_is_no_obstacle(tmp_path):
         reopen(env)
 
     assert outcome(lambda: toy(build, reopen, lambda env: env.pick(9)), of_target=13) == "exact"
+
+
+def test_a_weak_dict_that_has_changed_is_named():
+    build = setting(held=lambda _: weakref.WeakValueDictionary())
+    begin = setting(cells=lambda env: env.held.setdefault(env.pick(999), np.zeros(2)))
+    assert outcome(lambda: toy(build, begin)).startswith("Toy.held.data")

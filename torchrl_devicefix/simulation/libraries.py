@@ -29,7 +29,8 @@ IGNORED = (
 # Nothing about them changes.
 CONSTANT = (
     *("builtins.type.", "builtins.module.", "builtins.code.", "builtins.property.", "builtins.method_descriptor."),
-    *("builtins.wrapper_descriptor.", "re.Pattern.", "weakref.", "functools._lru_cache_wrapper.", "operator."),
+    *("builtins.wrapper_descriptor.", "re.Pattern.", "functools._lru_cache_wrapper.", "operator."),
+    *("weakref.ReferenceType.", "weakref.ProxyType.", "weakref.CallableProxyType.", "weakref.finalize."),
     *("typing._", "types.GenericAlias.", "types.UnionType.", "numpy.ufunc.", "numpy._ArrayFunctionDispatcher."),
     *("torch.layout.", "torch.memory_format.", "torch._ops.", "dm_env.specs.", "mujoco._enums.", "_struct.Struct."),
 )
