@@ -1,6 +1,7 @@
 import gc
 import pickle
 import sys
+import warnings
 import weakref
 
 import pytest
@@ -64,6 +65,13 @@ def test_training_is_stocks_with_default_settings(algorithm):
     assert ours.log == expected.log
 
 
+@pytest.fixture
+def every_warning():
+    torch.set_warn_always(True)
+    yield
+    torch.set_warn_always(False)
+
+
 NORMS = {
     "LayerNorm": lambda: nn.LayerNorm(4),
     "BatchNorm1d": lambda: nn.BatchNorm1d(4),
@@ -73,7 +81,7 @@ NORMS = {
 
 
 @pytest.mark.parametrize("kind", NORMS)
-def test_normalising_layers_are_replayed_until_their_backend_changes(kind, eager, monkeypatch):
+def test_normalising_layers_are_replayed_until_their_backend_changes(kind, eager, every_warning, monkeypatch):
     def log():
         run = Run("DQN", net=lambda: nn.Sequential(nn.Linear(OBS, 4), NORMS[kind](), nn.Linear(4, ACT)))
         run.do(lambda run: run.update(7))
@@ -82,25 +90,22 @@ def test_normalising_layers_are_replayed_until_their_backend_changes(kind, eager
             run.update()
         return run.log, replays(run.loss)
 
-    torch.set_warn_always(True)
-    try:
-        ours, count = log()
-        with stock_torchrl():
-            assert ours == log()[0] and count == 4
-    finally:
-        torch.set_warn_always(False)
+    ours, count = log()
+    with stock_torchrl():
+        assert ours == log()[0] and count == 4
 
 
 @pytest.mark.parametrize("name", ["add", "add_", "sub", "mul", "div"])
-@pytest.mark.filterwarnings("error")
-def test_an_operator_on_a_number_keeps_its_meaning(name):
+def test_an_operator_on_a_number_keeps_its_meaning(name, every_warning):
     operator, tensor, writer = getattr(torch.ops.aten, name).Scalar, torch.linspace(-1, 1, 999), Writer()
     numbers = (0.1, 0.7)[: len(operator._schema.arguments) - 1]
     given, result = (Value(object(), layout_of(tensor)) for _ in range(2))
     writer.names[given] = "x"
     lines = writer.body([Step(operator, (given, *numbers), {}, result)], {result}, True)
     replay = writer.function("x", [*lines, f"return {writer.text(result)}"])
-    assert bits(replay(tensor.clone())) == bits(operator(tensor.clone(), *numbers))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert bits(replay(tensor.clone())) == bits(operator(tensor.clone(), *numbers))
 
 
 def test_terms_that_a_script_calls_are_replayed(eager):
