@@ -12,6 +12,7 @@ CPU = torch.device("cpu")
 IN_TREE = ("cuda", "xpu", "mps")
 _SWITCHES = ["deterministic_algorithms", "mkldnn_enabled", "cudnn_enabled", "cudnn_deterministic"]
 _SWITCHES += [f"{kernel}_sdp_enabled" for kernel in ("flash", "mem_efficient", "cudnn", "math")]
+_SWITCHES += ["sdp_priority_order", "math_sdp_allow_fp16_bf16_reduction"]
 _KERNEL_SETTINGS = [getattr(torch._C, f"_get_{name}") for name in _SWITCHES]
 
 
