@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from torchrl_devicefix.simulation import libraries, memory
-from torchrl_devicefix.simulation.kinds import UNWATCHED, Kind, kind_of, undeclared_kind_of
+from torchrl_devicefix.simulation.kinds import SIMPLE, UNWATCHED, Kind, kind_of, undeclared_kind_of
 from torchrl_devicefix.simulation.members import WITH_NAMES, Members, members, set_members, write_members
 from torchrl_devicefix.simulation.nodes import GONE, Node
 from torchrl_devicefix.simulation.set_up import SetUp
@@ -50,7 +50,7 @@ class Loader:
 
     def write(self) -> None:
         # A key's hash may depend on its attributes. So parts are filled before their holders, and tables last.
-        blanks = sorted(self._table.blanks[::-1], key=lambda blank: list in map(type, blank[2]))
+        blanks = sorted(self._table.blanks, key=lambda blank: SIMPLE.issuperset(map(type, blank[2])))[::-1]
         writes: list[Write] = [
             (obj, undeclared_kind_of(obj), self._filling(obj, undeclared_kind_of(obj), length, codes), None)
             for obj, length, codes in blanks
