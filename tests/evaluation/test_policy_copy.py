@@ -86,6 +86,13 @@ def test_what_cannot_be_copied_is_shared_and_the_rest_is_not():
     assert not policy.history["last"].any() and policy.graph.any()
 
 
+@pytest.mark.parametrize("make", [threading.Event, threading.BoundedSemaphore, lambda: threading.Barrier(2)])
+def test_signals_between_threads_are_shared(make):
+    policy = acting(nn.Linear(3, 2))
+    policy.signal = make()
+    assert copy_of(policy).signal is policy.signal
+
+
 GLOBAL_LAYER = nn.Linear(3, 2)
 
 

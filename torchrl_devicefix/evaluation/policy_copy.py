@@ -6,7 +6,6 @@ import contextlib
 import copy
 import functools
 import gc
-import threading
 import warnings
 from collections.abc import Container
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
@@ -19,7 +18,7 @@ from torch.nn.parameter import is_lazy
 from torchrl.data import TensorSpec
 from torchrl.envs import EnvBase, Transform
 
-from torchrl_devicefix.simulation.kinds import SIMPLE, UNWATCHED, Kind, kind_of
+from torchrl_devicefix.simulation.kinds import SIMPLE, Kind, is_never_copied, kind_of
 from torchrl_devicefix.simulation.memory import root_of
 from torchrl_devicefix.simulation.streams import walk
 from torchrl_devicefix.state.classes import is_a
@@ -205,11 +204,9 @@ def _stand_in(value: Any) -> Any:
         if any(map(is_lazy, own)) or hasattr(type(value), "__del__"):
             return value
         return copy.deepcopy(value) if isinstance(value, torch.jit.ScriptModule) else None
-    if (kind := kind_of(value)) in (Kind.CONSTANT, Kind.ELSEWHERE, Kind.CALLABLE, *UNWATCHED) or isinstance(
-        value, torch.optim.Optimizer | threading.Barrier
-    ):
+    if (kind := kind_of(value)) in (Kind.CONSTANT, Kind.ELSEWHERE, Kind.CALLABLE) or is_never_copied(value):
         return value
-    if _is_of_a_simulator(value):
+    if isinstance(value, torch.optim.Optimizer) or _is_of_a_simulator(value):
         return value
     if kind is Kind.OPAQUE:
         with contextlib.suppress(Exception):  # such as a file or a generator

@@ -6,6 +6,7 @@ import enum
 import functools
 import io
 import random
+import threading
 import weakref
 from collections import deque
 from types import (
@@ -30,6 +31,8 @@ SIMPLE = frozenset((type(None), bool, int, float, str, bytes))
 DICT_VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items()), MappingProxyType)
 _OPEN_BASES = ("builtins", "collections", "types", "typing", "abc")
 _OPEN_TYPES = (dict, list, tuple, set, frozenset, deque)
+# A load gives them their state, but another thread would miss a signal that is sent through a copy.
+_SIGNALS = (threading.Event, threading.Semaphore, threading.Barrier)
 
 
 class Kind(enum.Enum):
@@ -90,6 +93,11 @@ def kind_of(value: Any) -> Kind:
 def undeclared_kind_of(value: Any) -> Kind:
     """For reading or writing all of an object's attributes, whether or not it declares its state."""
     return Kind.OBJECT if (kind := kind_of(value)) is Kind.DECLARED else kind
+
+
+def is_never_copied(value: Any) -> bool:
+    """A copy of its owner shares it, or has the one that its own constructor made."""
+    return kind_of(value) in UNWATCHED or issubclass(type(value), _SIGNALS)
 
 
 def declares_its_state(cls: type) -> bool:

@@ -1,9 +1,11 @@
 import copy
 import pickle
+import threading
 from multiprocessing.context import set_spawning_popen
 
 import pytest
-from torchrl.envs import GymEnv, StepCounter, TransformedEnv
+from gymnasium.envs.mujoco.inverted_pendulum_v5 import InvertedPendulumEnv
+from torchrl.envs import GymEnv, GymWrapper, StepCounter, TransformedEnv
 
 from tests.envs.dm_control.helpers import assert_same, play
 from tests.envs.gym.helpers import seeded
@@ -27,6 +29,23 @@ def test_a_copy_has_the_users_edits_and_a_simulation_of_its_own():
     assert_same(twin.base_env.get_simulation_state() and play(twin.base_env, 5), play(env.base_env, 5))
     assert twin.unwrapped.mujoco_renderer.data is twin.unwrapped.data is not env.unwrapped.data
     assert copy.copy(env.base_env).unwrapped is env.unwrapped
+
+
+class Signalling(InvertedPendulumEnv):
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.stepped, self.steps = threading.Event(), threading.Semaphore(0)
+
+    def step(self, action):
+        self.stepped.set(), self.steps.release()
+        return super().step(action)
+
+
+@pytest.mark.fixes("gym.copies")
+def test_a_copy_goes_on_although_the_env_has_sent_signals():
+    env = seeded(GymWrapper(Signalling()), 0)
+    play(env, 4)
+    assert_same(play(copy.deepcopy(env), 8), play(env, 8))
 
 
 def test_a_pickle_loads_without_the_plugin():

@@ -14,7 +14,7 @@ import numpy as np
 
 from torchrl_devicefix.simulation import ale_state, libraries, memory, streams
 from torchrl_devicefix.simulation.engines import Atari, Engine, MuJoCo, engines_in
-from torchrl_devicefix.simulation.kinds import UNWATCHED, Kind, kind_of
+from torchrl_devicefix.simulation.kinds import Kind, is_never_copied
 from torchrl_devicefix.simulation.members import members, write_members
 from torchrl_devicefix.simulation.mujoco_model import ModelSetUp
 from torchrl_devicefix.simulation.simulation import Simulation
@@ -75,7 +75,7 @@ def _changed_attributes(simulation: Simulation) -> set[tuple[str, Any]]:
 
 
 def _is_carried(layer: Any, value: Any, has_changed: bool, with_streams: bool) -> bool:
-    if kind_of(value) in UNWATCHED or (not has_changed and is_gym(value, ".spaces", "Space")):
+    if is_never_copied(value) or (not has_changed and is_gym(value, ".spaces", "Space")):
         return False
     if (
         isinstance(value, np.ndarray)
@@ -142,7 +142,7 @@ class _Writer(pickle.Pickler):
     def __init__(self, file: io.BytesIO, layer: Any, with_streams: bool) -> None:
         super().__init__(file, protocol=5)
         own = members(layer, Kind.OBJECT).items()
-        self._names = {id(layer): "", **{id(value): key for key, value in own if kind_of(value) in UNWATCHED}}
+        self._names = {id(layer): "", **{id(value): key for key, value in own if is_never_copied(value)}}
         self._with_streams = with_streams
 
     def persistent_id(self, value: Any) -> Any:
